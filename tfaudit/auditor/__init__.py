@@ -1,0 +1,1 @@
+"""Runs audits: paired trials, one run with many canaries, and probes of an implementation."""

@@ -1,0 +1,111 @@
+"""Choices made on calibration trials. They decide how strong a bound is, never whether it holds."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from scipy import special
+
+from tfaudit.bounds.looks import Look
+from tfaudit.bounds.lower import Counts, Rates
+
+_SMOOTHING = 0.8
+_THRESHOLDS = 300
+
+
+class Sample(NamedTuple):
+    """Calibration trials of one poison size: a row of features for each model."""
+
+    size: int
+    with_poison: np.ndarray
+    without: np.ndarray
+
+
+class Scorer(NamedTuple):
+    """A weighted sum of features. A model that ended in NaN gets the score `broken`."""
+
+    weights: np.ndarray
+    broken: float
+
+    def __call__(self, features: np.ndarray) -> np.ndarray:
+        used = self.weights != 0
+        with np.errstate(invalid="ignore", over="ignore"):
+            scores = features[:, used] @ self.weights[used]
+        return np.where(np.isnan(scores), self.broken, scores)
+
+
+def fit_scorer(samples: Sequence[Sample], fit: bool) -> Scorer:
+    """Fisher's discriminant, or without `fit` the first feature: the attack's own score.
+
+    All sizes share it, so that large poisons, whose effect is plain, show small ones where to look.
+    """
+    sides = [[side[np.isfinite(side).all(1)] for side in sample[1:]] for sample in samples]
+    weights = np.eye(1, samples[0].without.shape[1])[0]
+    usable = [(s.size, a, b) for s, (a, b) in zip(samples, sides, strict=True) if min(len(a), len(b)) > 1]
+    if fit and usable:
+        shift = sum(size * (a.mean(0) - b.mean(0)) for size, a, b in usable)
+        residuals = np.concatenate([side - side.mean(0) for _, *both in usable for side in both])
+        scale = residuals.std(0) + 1e-6 * np.abs(shift) + 1e-30
+        correlation = (residuals / scale).T @ (residuals / scale) / len(residuals)
+        ridge = np.eye(len(scale)) * len(scale) / len(residuals)
+        fitted = np.linalg.solve(correlation + ridge, shift / scale) / scale
+        if fitted.any():
+            weights = fitted / (np.linalg.norm(fitted * scale))
+    broken = [sum(np.isnan(sample[side]).any(1).sum() for sample in samples) for side in (1, 2)]
+    return Scorer(weights, np.inf if broken[0] >= broken[1] else -np.inf)
+
+
+def separation(scores_with: np.ndarray, scores_without: np.ndarray) -> float:
+    """How many deviations lie between the sides."""
+    finite = np.concatenate([scores_with, scores_without, [0]])
+    finite = finite[np.isfinite(finite)]
+    a, b = (np.clip(s, finite.min() - 1, finite.max() + 1) for s in (scores_with, scores_without))
+    return float((a.mean() - b.mean()) / (np.sqrt((a.var() + b.var()) / 2) + 1e-12))
+
+
+def best_threshold(
+    scores_with: np.ndarray,
+    scores_without: np.ndarray,
+    look: Look,
+    figure: Callable[[Rates], np.ndarray],
+    cautious: bool = False,
+) -> tuple[float, float]:
+    """The figure that the counted trials can be expected to reach, and the threshold for it.
+
+    `cautious` takes a standard error off the poison's effect, so that luck picks no poison size.
+    """
+    scores = np.concatenate([scores_with, scores_without])
+    finite = np.unique(scores[np.isfinite(scores)])
+    if not len(finite):
+        finite = np.zeros(1)
+    between = np.quantile(finite, np.linspace(0, 1, min(2 * len(finite) - 1, _THRESHOLDS)))
+    thresholds = np.unique([*between, *np.linspace(finite[0], finite[-1], _THRESHOLDS), finite[0] - 1])
+    error = np.hypot(*(_spread(s)[1] / np.sqrt(len(s)) for s in (scores_with, scores_without)))
+    hits_with = look.trials * _hit_rates(scores_with - cautious * error, thresholds)
+    hits_without = look.trials * _hit_rates(scores_without, thresholds)
+    expected = figure(Counts(hits_with, look.trials, hits_without, look.trials, look.alpha).rates())
+    best = expected.max()
+    merit = expected if best > 0 else hits_with - hits_without
+    ties = thresholds[merit >= merit.max() - 1e-9]
+    return float(best), float(ties[len(ties) // 2])
+
+
+def _spread(scores: np.ndarray) -> tuple[np.ndarray, float]:
+    """Deviations from the mean with outliers capped, and their size. 0 for discrete scores."""
+    finite = scores[np.isfinite(scores)]
+    if 2 * len(np.unique(finite)) <= len(scores):
+        return np.zeros(len(scores)), 0.0
+    centre = np.median(finite)
+    reach = 6 * np.median(np.abs(finite - centre))
+    capped = np.clip(scores, centre - reach, centre + reach)
+    return capped - capped.mean(), float(capped.std(ddof=1))
+
+
+def _hit_rates(scores: np.ndarray, thresholds: np.ndarray) -> np.ndarray:
+    """Smoothed at equal variance: the best threshold lies further out than few trials can see."""
+    scores = scores[:5000]
+    deviations, width = _spread(scores)
+    if not width:
+        return (scores > thresholds[:, None]).mean(1)
+    centres = scores - (1 - np.sqrt(1 - _SMOOTHING**2)) * deviations
+    return special.ndtr((centres - thresholds[:, None]) / (_SMOOTHING * width)).mean(1)

@@ -1,0 +1,82 @@
+"""The one-run audit: train once with half the canaries, and guess which."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from tfaudit.auditor.result import Findings
+from tfaudit.auditor.settings import Settings
+from tfaudit.bounds import curves, one_run, upper
+from tfaudit.config import DPConfig
+from tfaudit.poisons.canaries import Flock, GradientCanaries, OneRunAttack
+from tfaudit.trials.jobs import Arm, Change
+from tfaudit.trials.lab import Lab, Request
+
+_SCORES_KEPT = 10_000
+
+
+def _bound(attack: OneRunAttack, correct: np.ndarray, settings: Settings) -> tuple[float, one_run.Guesses]:
+    if not attack.guesses_all:
+        return one_run.best_steinke_epsilon(correct, settings.alpha, settings.delta)
+    guesses = one_run.Guesses(len(correct), len(correct), int(correct.sum()))
+    return one_run.steinke_epsilon(guesses, settings.alpha, settings.delta), guesses
+
+
+def audit_one_run(
+    lab: Lab,
+    attack: OneRunAttack,
+    flock: Flock,
+    make_arm: Callable[[str, Change, np.ndarray | None], Arm],
+    config: DPConfig,
+    settings: Settings,
+    claim: float,
+) -> Findings:
+    total = attack.runs * flock.count
+    ceiling, _ = _bound(attack, np.ones(total, bool), settings)
+    lab.progress.say(f"With {total:,} canaries, a perfect attack would prove ε ≥ {ceiling:.2f}.")
+    lab.progress.expect(attack.runs)
+
+    coins = np.random.default_rng([settings.seed, *b"coins"]).random((attack.runs, flock.count)) < 0.5
+    requests = [
+        Request(
+            make_arm(f"run/{run}", *flock.include(thrown)),
+            1,
+            lambda seen: np.append(flock.score(seen), seen.accuracy),
+        )
+        for run, thrown in enumerate(coins)
+    ]
+    table = np.concatenate(lab.observe(requests))
+    scores, included = table[:, :-1].ravel(), coins.ravel()
+
+    curve_based = {}
+    if attack.guesses_all:
+        correct = (scores > 0) == included
+    else:
+        correct = one_run.correct_by_confidence(scores, included)
+        shifts = {"epsilon_gaussian_curve": one_run.best_mahloujifar_shift(correct, settings.alpha)}
+        if isinstance(attack, GradientCanaries):  # Only these are sure to have noise of their own.
+            shifts["epsilon_independent_noise"] = one_run.independent_noise_shift(correct, settings.alpha)
+        curve_based = {name: curves.gaussian_epsilon(mu, settings.delta) for name, mu in shifts.items()}
+    epsilon, guesses = _bound(attack, correct, settings)
+    return Findings(
+        kind="one run",
+        epsilon_lower=epsilon,
+        epsilon_upper=upper.epsilon_upper_bound(config, settings.delta, settings.neighbours),
+        epsilon_ceiling=ceiling,
+        claimed_epsilon=claim,
+        evidence={
+            "canaries": guesses.canaries,
+            "guesses": guesses.made,
+            "correct": guesses.correct,
+            "at_ceiling": epsilon >= ceiling > 0,
+            "broken_models": int(np.isnan(table).any(1).sum()),
+        },
+        curve_based=curve_based,
+        scores_with=_thinned(scores[included]),
+        scores_without=_thinned(scores[~included]),
+        accuracy=float(table[:, -1].mean()),
+    )
+
+
+def _thinned(scores: np.ndarray) -> list[float]:
+    return scores[:: len(scores) // _SCORES_KEPT + 1].tolist()

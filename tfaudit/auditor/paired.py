@@ -1,0 +1,235 @@
+"""The paired audit: calibrate on some trials, then count hits on fresh ones."""
+
+import dataclasses
+import functools
+import math
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tfaudit.auditor import calibration
+from tfaudit.auditor.result import Findings
+from tfaudit.auditor.settings import DEFAULT_TRIALS, MAX_TRIALS, Settings
+from tfaudit.bounds import curves, lower, upper
+from tfaudit.bounds.looks import Look, plan_looks, trials_to_refute
+from tfaudit.config import DPConfig
+from tfaudit.errors import SettingError
+from tfaudit.poisons.base import Candidate
+from tfaudit.trials.jobs import Arm, Change, Observation
+from tfaudit.trials.lab import Lab, OutOfTimeError, Request
+
+_TIMING_TRIALS = 4
+_TUNING_SHARE = 4  # Candidates are compared on this fraction of the calibration trials.
+
+
+class Test(NamedTuple):
+    """Everything that calibration chose."""
+
+    candidate: int
+    size: int
+    scorer: calibration.Scorer
+    threshold: float
+    curve_threshold: float
+
+
+def announce(settings: Settings, claim: float) -> str:
+    """What the audit can show at best, said before it starts."""
+    size, trials = settings.poison_size[0], settings.trials or DEFAULT_TRIALS
+    may_stop = settings.stop_early or settings.time_budget is not None
+    ceiling = plan_looks(trials, settings.alpha, may_stop=may_stop)[-1].ceiling(settings.delta, size)
+    text = f"With {trials:,} trials a side, a perfect attack would prove ε ≥ {ceiling:.2f}."
+    needed = None if math.isinf(claim) else trials_to_refute(claim, settings.alpha, settings.delta, size)
+    if needed is None:
+        return f"{text} No number of trials can refute the claim ε = {claim:.3g}."
+    return f"{text} Refuting the claim ε = {claim:.3g} takes at least {needed:,}."
+
+
+@dataclasses.dataclass
+class PairedAudit:
+    """
+    Attributes:
+        make_arm: (name, candidate, changed records) → the arm that trains on them.
+        fit: whether a score is fitted to all features, or the attack's own is used.
+        deadline: on the monotonic clock.
+    """
+
+    lab: Lab
+    candidates: Sequence[Candidate]
+    make_arm: Callable[[str, Candidate, Change], Arm]
+    config: DPConfig
+    settings: Settings
+    claim: float
+    fit: bool
+    deadline: float = math.inf
+
+    def run(self) -> tuple[Findings, Candidate]:
+        try:
+            test = self._calibrate()
+            looks = self._count(test)
+        except OutOfTimeError:
+            raise SettingError(
+                f"time_budget ran out after {self.lab.models_used} models, before any could be "
+                "counted. Allow more time."
+            ) from None
+        return self._findings(test, looks), self.candidates[test.candidate]
+
+    def _requests(self, phase: str, index: int, size: int, count: int) -> list[Request]:
+        candidate, neighbours = self.candidates[index], self.settings.neighbours
+        # A few missing records look like none, so calibration shares one side among all sizes.
+        shared = phase == "calibration" and neighbours != "flip"
+        sizes = size, self.settings.poison_size[0] if shared else size
+        return [
+            Request(
+                self.make_arm(f"{phase}/{index}/{name}/{k}", candidate, candidate.sides(k, neighbours)[side]),
+                count,
+                functools.partial(_features, candidate),
+            )
+            for side, (name, k) in enumerate(zip(("with", "without"), sizes, strict=True))
+        ]
+
+    def _samples(self, pairs: list[tuple[int, int]], count: int) -> list[calibration.Sample]:
+        requests = [r for pair in pairs for r in self._requests("calibration", *pair, count)]
+        rows = [table[:, :-1] for table in self.lab.observe(requests, self.deadline)]
+        return [calibration.Sample(size, *rows[2 * at : 2 * at + 2]) for at, (_, size) in enumerate(pairs)]
+
+    def _calibrate(self) -> Test:
+        settings, sizes = self.settings, self.settings.poison_size
+        look, count = self._calibration_plan()
+        tuning = max(count // _TUNING_SHARE, min(count, 8)) if len(self.candidates) > 1 else 0
+        arms = 2 * len(sizes) if settings.neighbours == "flip" else len(sizes) + 1
+        models = 2 * tuning * (len(self.candidates) - 1) + arms * count
+        self.lab.progress.expect(self.lab.models_used + models + 2 * (settings.trials or look.trials))
+
+        index = 0
+        if tuning:  # At a larger size, where few trials tell candidates apart.
+            pairs = [(at, sizes[len(sizes) // 2]) for at in range(len(self.candidates))]
+            merits = []
+            for sample in self._samples(pairs, tuning):
+                scorer = calibration.fit_scorer([sample], self.fit)
+                merits.append(calibration.separation(*map(scorer, sample[1:])))
+            index = int(np.argmax(merits))
+
+        samples = self._samples([(index, size) for size in sizes], count)
+        scorer = calibration.fit_scorer(samples, self.fit)
+
+        def best(sample: calibration.Sample, figure: Any = None, cautious: bool = False) -> Any:
+            figure = figure or (lambda r: lower.epsilon_from_rates(r, settings.delta, sample.size))
+            scores = scorer(sample.with_poison), scorer(sample.without)
+            return calibration.best_threshold(*scores, look, figure, cautious)
+
+        # Where no size promises anything, the largest has the best chance.
+        winner = max(samples, key=lambda sample: (best(sample, cautious=True)[0], sample.size))
+        return Test(index, winner.size, scorer, best(winner)[1], best(winner, curves.gaussian_shift)[1])
+
+    def _calibration_plan(self) -> tuple[Look, int]:
+        """The look that choices aim at, and the trials for them. Kept, so that they never change."""
+        settings = self.settings
+        if not (plan := self.lab.store.note("calibration")):
+            trials = settings.trials or DEFAULT_TRIALS
+            if settings.time_budget is not None:
+                self._samples([(0, settings.poison_size[0])], _TIMING_TRIALS)
+                trials = self._affordable(share=0.7)
+            usual = min(max(trials // 10, 40), 250) * (2 if len(settings.poison_size) == 1 else 1)
+            plan = [trials, settings.calibration_trials or max(min(usual, trials), 4)]
+            self.lab.store.set_note("calibration", plan)
+        return Look(plan[0], settings.alpha), plan[1]
+
+    def _affordable(self, share: float) -> int:
+        """Trials a side that fit in this share of the time left, at the pace so far."""
+        pace = self.lab.store.note("seconds") / self.lab.store.trial_count()
+        fitting = int(share * (self.deadline - time.monotonic()) / max(pace, 1e-9) / 2)
+        return max(min(fitting, self.settings.trials or MAX_TRIALS), 1)
+
+    def _count(self, test: Test) -> list[Look]:
+        """Runs the counted trials. Returns the looks taken, those of earlier runs included."""
+        settings, store = self.settings, self.lab.store
+        request = repr((settings.trials or (settings.time_budget is None and DEFAULT_TRIALS), settings.time_budget, settings.stop_early))
+        plans: dict[str, list[Any]] = store.note("plans", {})
+        taken = [Look(*look) for look in store.note("looks", [])]
+        # A plan of which no look was taken has spent nothing.
+        plans = {key: p for key, p in plans.items() if key == request or Look(*p[0]) in taken}
+        if request not in plans:
+            timed = settings.time_budget is not None
+            trials = self._affordable(share=0.9) if timed else settings.trials or DEFAULT_TRIALS
+            may_stop = timed or settings.stop_early
+            plans[request] = plan_looks(trials, settings.alpha, may_stop=may_stop, earlier_requests=len(plans))
+        store.set_note("plans", plans)
+        plan = [Look(*look) for look in plans[request]]
+        self.lab.progress.expect(self.lab.models_used + 2 * plan[-1].trials)
+
+        for look in plan:
+            try:
+                scores = self._scores(test, look.trials)
+            except OutOfTimeError:
+                if look is plan[0]:
+                    raise
+                break
+            if look not in taken:
+                taken.append(look)
+                store.set_note("looks", taken)
+            counts = lower.count_hits(*scores[:2], test.threshold, look.alpha)
+            if settings.stop_early and counts.epsilon(settings.delta, test.size) > self.claim:
+                break
+        return sorted(look for look in taken if look.trials <= plan[-1].trials)
+
+    def _scores(self, test: Test, trials: int) -> tuple[np.ndarray, np.ndarray, float]:
+        """The scores with and without the poison, and the mean accuracy."""
+        requests = self._requests("counted", test.candidate, test.size, trials)
+        with_, without = self.lab.observe(requests, self.deadline)
+        accuracy = float(np.mean([with_[:, -1], without[:, -1]]))
+        return test.scorer(with_[:, :-1]), test.scorer(without[:, :-1]), accuracy
+
+    def _findings(self, test: Test, looks: list[Look]) -> Findings:
+        delta, neighbours = self.settings.delta, self.settings.neighbours
+        with_, without, accuracy = self._scores(test, looks[-1].trials)
+
+        def counts(threshold: float) -> list[lower.Counts]:
+            return [lower.count_hits(with_[:n], without[:n], threshold, alpha) for n, alpha in looks]
+
+        best = max(reversed(counts(test.threshold)), key=lambda c: c.epsilon(delta, test.size))
+        rates = max((c.rates() for c in counts(test.curve_threshold)), key=curves.gaussian_shift)
+        noise = curves.noise_at_most(self.config, neighbours, test.size, rates)
+        epsilon_curve = 0.0
+        if math.isfinite(noise):
+            run = dataclasses.replace(self.config, noise_multiplier=noise)
+            epsilon_curve = upper.epsilon_upper_bound(run, delta, neighbours)
+        return Findings(
+            kind="paired",
+            epsilon_lower=best.epsilon(delta, test.size),
+            epsilon_upper=upper.epsilon_upper_bound(self.config, delta, neighbours),
+            epsilon_ceiling=max(look.ceiling(delta, self.settings.poison_size[0]) for look in looks),
+            claimed_epsilon=self.claim,
+            evidence={
+                **best._asdict(),
+                "poison_size": test.size,
+                "threshold": test.threshold,
+                "at_ceiling": best == best.perfect(),
+                "broken_models": int(np.isinf([with_, without]).sum()),
+                "looks": [look._asdict() for look in counts(test.threshold)],
+                "poison": self.candidates[test.candidate].about,
+            },
+            curve_based={"epsilon_claimed_curve": epsilon_curve, "noise_multiplier_at_most": noise},
+            scores_with=with_.tolist(),
+            scores_without=without.tolist(),
+            accuracy=accuracy,
+        )
+
+
+def _features(candidate: Candidate, seen: Observation) -> np.ndarray:
+    """The attack's own score, then all else that the attacker may use, then the accuracy."""
+
+    def from_outputs(logits: np.ndarray) -> np.ndarray:
+        score = np.asarray(candidate.score(logits.astype(float)))
+        if score.size != 1 or score.dtype.kind not in "biuf":
+            raise SettingError(f"The score must return one number, not {score!r}.")
+        contrast = candidate.probe.contrast
+        return np.array([score.item(), *([] if contrast is None else [contrast[0] @ logits[0]])], float)
+
+    with np.errstate(invalid="ignore", over="ignore"):
+        features = from_outputs(seen.logits)
+        if seen.start_logits is not None:
+            features -= from_outputs(seen.start_logits)
+    changes = [] if seen.weight_changes is None else seen.weight_changes
+    return np.array([*features, *changes, seen.accuracy])

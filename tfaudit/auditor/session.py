@@ -1,0 +1,140 @@
+"""One model, its data and its workers. The audits of a sweep share them."""
+
+import contextlib
+import dataclasses
+import functools
+import os
+import pathlib
+from typing import Any
+
+import numpy as np
+
+from tfaudit.auditor.result import Findings
+from tfaudit.auditor.settings import DEFAULT_TRIALS, Settings
+from tfaudit.auditor.staging import Staging
+from tfaudit.auditor.subject import prepare
+from tfaudit.bounds import upper
+from tfaudit.config import DPConfig
+from tfaudit.data.records import Records
+from tfaudit.errors import SettingError
+from tfaudit.poisons.canaries import GradientCanaries, OneRunAttack
+from tfaudit.trials import functions, placement
+from tfaudit.trials.lab import Lab, Progress
+from tfaudit.trials.pools import Pool
+from tfaudit.trials.store import Store
+
+# Settings that may change between runs in one folder: no stored trial depends on them.
+_FREE = (
+    "trials time_budget stop_early claimed_epsilon workers trial_timeout ray_address "
+    "output_dir include_records trainer python"
+).split()
+
+
+class Session:
+    def __init__(self, build_model: Any, records: Records, settings: Settings) -> None:
+        self._records, self._build_model = records, build_model
+        self._target, self._subject = prepare(build_model, records, settings)
+        self._as_built = build_model and self._target.model.get_weights()
+        self._pool: Pool | None = None
+
+    def close(self) -> None:
+        if self._pool:
+            self._pool.close()
+        if self._as_built:  # The builder may have handed out layers that its caller still uses.
+            self._target.model.set_weights(self._as_built)
+
+    def audit(
+        self, config: DPConfig, attack: Any, settings: Settings, progress: Progress, began: float
+    ) -> Findings:
+        """`began` is when the time budget started, on the monotonic clock."""
+        config = dataclasses.replace(config, records=len(self._records.x), seed=None)
+        settings = self._checked(config, attack, settings)
+        claim = settings.claimed_epsilon
+        if claim is None:
+            claim = upper.epsilon_upper_bound(config, settings.delta, settings.neighbours)
+        folder = pathlib.Path(settings.output_dir).expanduser() if settings.output_dir else None
+        described = self._describe(config, attack, settings)
+        with contextlib.closing(Store(folder, self._identity(described, attack, settings))) as store:
+            if self._pool is None:
+                self._pool = self._open_pool(config, attack, settings)
+            lab = Lab(self._pool, store, settings.seed, progress)
+            staging = Staging(self._target, self._subject, lab, config, settings)
+            if isinstance(attack, OneRunAttack):
+                findings = staging.one_run(attack, claim)
+            else:
+                may_show = self._records.public or settings.include_records or not attack.shows_records
+                findings = staging.paired(attack, claim, began, may_show)
+            return dataclasses.replace(
+                findings,
+                models_trained=lab.models_used,
+                training_seconds=store.note("seconds", 0.0),
+                settings={**described, "device": store.note("device")},
+            )
+
+    def _checked(self, config: DPConfig, attack: Any, settings: Settings) -> Settings:
+        """The settings as they apply to this attack and this trainer."""
+        if self._build_model is None:
+            if settings.init != "fixed" or settings.init_scale != 1:
+                raise SettingError("A trainer that takes arrays chooses its own start: leave init out.")
+            if settings.neighbours == "add" and config.sampling == "shuffle":
+                raise SettingError(
+                    "Under shuffling, add needs records whose loss is 0, which a trainer that "
+                    "takes arrays cannot be given. Use neighbours=replace."
+                )
+            settings = dataclasses.replace(settings, access="outputs")
+        if isinstance(attack, GradientCanaries) and (settings.trainer or settings.access != "weights"):
+            raise SettingError("Gradient canaries need the built-in trainer and access=weights.")
+        if isinstance(attack, OneRunAttack):
+            if settings.time_budget or settings.stop_early:
+                raise SettingError("time_budget and stop_early are for paired audits, not for one run.")
+            if settings.init == "crafted" and not isinstance(attack, GradientCanaries):
+                raise SettingError(f"There is no crafted start for the {attack.name} attack.")
+            return settings
+        sizes = settings.poison_size or tuple(k for k in attack.sizes() if 2 * k <= config.size)
+        if not sizes or 2 * sizes[-1] > config.size:
+            raise SettingError(f"The poison may be at most half of the {config.size} records.")
+        return dataclasses.replace(settings, poison_size=sizes)
+
+    def _describe(self, config: DPConfig, attack: Any, settings: Settings) -> dict[str, Any]:
+        options = {
+            key: value
+            for key, value in vars(attack).items()
+            if key in ("tune", "valid_range", "count", "label", "trigger_size")
+        }
+        described = {
+            **vars(config),
+            **vars(settings),
+            "attack": attack.name,
+            **options,
+            "classes": list(self._records.classes),
+            "public_data": self._records.public,
+            "trainer": settings.trainer and functions.label(settings.trainer),
+            "model": self._build_model and functions.label(self._build_model),
+            "frozen_layers": self._target.split is not None,
+        }
+        plain = {k: v.item() if isinstance(v, np.generic) else v for k, v in described.items()}
+        return {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in plain.items()}
+
+    @functools.cached_property
+    def _digests(self) -> dict[str, str]:
+        return {
+            "the data's digest": functions.fingerprint(self._records.x, self._records.y),
+            "the model's digest": functions.fingerprint(self._build_model, self._as_built),
+        }
+
+    def _identity(self, described: dict[str, Any], attack: Any, settings: Settings) -> dict[str, Any]:
+        if settings.output_dir is None:
+            return {}
+        own_code = [] if attack.name != "custom" and "tfaudit" in type(attack).__module__ else [vars(attack)]
+        return {
+            **{key: value for key, value in described.items() if key not in _FREE},
+            **self._digests,
+            "the trainer's digest": functions.fingerprint(settings.trainer, described["python"]),
+            "the poison's digest": functions.fingerprint(own_code),
+        }
+
+    def _open_pool(self, config: DPConfig, attack: Any, settings: Settings) -> Pool:
+        trials = settings.trials or DEFAULT_TRIALS
+        models = attack.runs if isinstance(attack, OneRunAttack) else 3 * trials
+        options = ("python", "workers", "trial_timeout", "ray_address")
+        return placement.open_pool(self._subject, config, models, **{o: getattr(settings, o) for o in options})

@@ -1,0 +1,94 @@
+"""Turns an attack into arms, and holds it to the threat model: the start and the access."""
+
+import dataclasses
+import math
+from typing import Any
+
+import numpy as np
+
+from tfaudit.auditor import paired
+from tfaudit.auditor.one_run import audit_one_run
+from tfaudit.auditor.result import Findings
+from tfaudit.auditor.settings import Settings
+from tfaudit.config import DPConfig
+from tfaudit.poisons.base import Attack, Candidate, Context, Target
+from tfaudit.poisons.canaries import OneRunAttack
+from tfaudit.trials.jobs import Arm, Change, Probe, Start, Subject
+from tfaudit.trials.lab import Lab, Request
+
+_LARGEST_POISON_SHOWN = 200_000
+
+
+@dataclasses.dataclass
+class Staging:
+    target: Target
+    subject: Subject
+    lab: Lab
+    config: DPConfig
+    settings: Settings
+
+    def paired(self, attack: Attack, claim: float, began: float, may_show_poison: bool) -> Findings:
+        settings = self.settings
+        self.lab.progress.say(paired.announce(settings, claim))
+        candidates = attack.candidates(self.target, self._context(), settings.poison_size[-1])
+        starts = {id(candidate): self._start_for(candidate) for candidate in candidates}
+        findings, winner = paired.PairedAudit(
+            self.lab,
+            candidates,
+            lambda name, candidate, change: self._arm(name, starts[id(candidate)], change, candidate.probe),
+            self.config,
+            settings,
+            claim,
+            fit=attack.tune or settings.access == "weights",
+            deadline=began + (settings.time_budget or math.inf),
+        ).run()
+        record = winner.poison.x[0]
+        shown = may_show_poison and record.size <= _LARGEST_POISON_SHOWN
+        return dataclasses.replace(findings, poison=record.astype(float).round(5).tolist() if shown else None)
+
+    def one_run(self, attack: Any, claim: float) -> Findings:
+        assert isinstance(attack, OneRunAttack)
+        start = self._plain_start()
+        if self.settings.init == "crafted":
+            from tfaudit.poisons import crafted
+
+            count = attack.count_for(self.target)  # type: ignore[attr-defined]
+            start = Start(trainable=crafted.silence_units(self.target.model, count))
+        flock = attack.plan(self.target, self._context(), start)
+
+        def make_arm(name: str, change: Change, pushes: np.ndarray | None) -> Arm:
+            return dataclasses.replace(self._arm(name, start, change, flock.probe), pushes=pushes)
+
+        return audit_one_run(self.lab, attack, flock, make_arm, self.config, self.settings, claim)
+
+    def _context(self) -> Context:
+        rng = np.random.default_rng([self.settings.seed, *b"attack"])
+        return Context(self.settings.neighbours, rng, self._clean_logits)
+
+    def _clean_logits(self, inputs: np.ndarray) -> np.ndarray:
+        nothing = Change(np.zeros(0, int), inputs[:0], np.zeros(0, int))
+        arm = self._arm("pilot", self._plain_start(), nothing, Probe(inputs))
+        [table] = self.lab.observe([Request(arm, 1, lambda seen: seen.logits.ravel())])
+        return table.reshape(len(inputs), -1)
+
+    def _plain_start(self) -> Start:
+        init = self.settings.init
+        return Start(init in ("random", "known"), self.settings.init_scale, known=init != "random")
+
+    def _start_for(self, candidate: Candidate) -> Start:
+        if self.settings.init != "crafted":
+            return self._plain_start()
+        from tfaudit.poisons import crafted
+
+        weights = crafted.keep_poison_clipped(
+            self.target, candidate, self.config, self.settings.neighbours, self.subject.probabilities
+        )
+        return Start(trainable=weights)
+
+    def _arm(self, name: str, start: Start, change: Change, probe: Probe) -> Arm:
+        if self.settings.access == "outputs":
+            probe = probe._replace(contrast=None)
+        if self.subject.x is not self.target.x:  # The engine trains on frozen layers' features.
+            change = change._replace(x=self.target.embed(change.x))
+            probe = probe._replace(queries=self.target.embed(probe.queries))
+        return Arm(name, self.config, start, change, probe)

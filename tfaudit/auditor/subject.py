@@ -1,0 +1,117 @@
+"""Checks a model against its data, and packs both for whoever trains."""
+
+import contextlib
+import functools
+import os
+import random
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from tfaudit import models, outputs
+from tfaudit.auditor.settings import Settings
+from tfaudit.data.records import Records
+from tfaudit.errors import SettingError
+from tfaudit.poisons.base import Target
+from tfaudit.trials.functions import FileFunction
+from tfaudit.trials.jobs import Subject
+
+MAX_WEIGHTS = 100_000_000
+
+
+def resolve_builder(build_model: Any, python: str | None) -> Callable[[], Any] | None:
+    """A function without arguments, from one, from FILE.py:FUNCTION or from FILE.keras."""
+    if isinstance(build_model, (str, os.PathLike)):
+        path = os.path.abspath(os.path.expanduser(build_model))
+        if not path.endswith(".keras"):
+            return FileFunction.parse(os.fspath(build_model))
+        if not os.path.isfile(path):
+            raise SettingError(f"There is no model file {build_model}.")
+        return functools.partial(models.load_model, path)
+    if hasattr(build_model, "get_weights") or not (build_model is None or callable(build_model)):
+        raise SettingError(
+            f"build_model must be a function that builds a model, not {type(build_model).__name__}."
+        )
+    portable = isinstance(build_model, FileFunction) or getattr(build_model, "func", None) is models.build_model
+    return FileFunction.of(build_model) if python and build_model and not portable else build_model
+
+
+def prepare(build_model: Any, records: Records, settings: Settings) -> tuple[Target, Subject]:
+    """What the attacker works on, and what the trainer gets."""
+    trainer: Any = settings.trainer
+    if build_model is None:
+        target = Target(records.x, records.y, records.classes)
+        return target, Subject(records.x, records.y, len(records.classes), trainer=trainer)
+
+    from tfaudit.dp.validation import validate_model
+    from tfaudit.poisons import frozen
+
+    with _seeded(settings.seed):
+        model, width = _build(build_model, records.x)
+    if trainer is None:
+        validate_model(model)
+    y, classes = _fit_labels(records, max(width, 2))
+    target = Target(records.x, y, classes, model, frozen.split_frozen(model))
+    probabilities = outputs.gives_probabilities(model, records.x)
+    x = records.x
+    if trainer is None and target.split:  # Frozen layers run once, not in every step of every trial.
+        x, model = target.features, target.split.head
+        build_model = functools.partial(frozen.build_head, build_model)
+    return target, Subject(x, y, len(classes), build_model, model.get_weights(), probabilities, trainer)
+
+
+@contextlib.contextmanager
+def _seeded(seed: int) -> Iterator[None]:
+    """Keras seeds its initializers from Python's generator. The caller's state is put back."""
+    before = random.getstate()
+    random.seed(seed)
+    try:
+        yield
+    finally:
+        random.setstate(before)
+
+
+def _build(build_model: Callable[[], Any], x: np.ndarray) -> tuple[Any, int]:
+    """The model, and how many outputs it has."""
+    import keras
+
+    try:
+        model = build_model()
+    except SettingError:
+        raise
+    except Exception as error:
+        raise SettingError(f"The model cannot be built: {_reason(error)}") from error
+    if not isinstance(model, keras.Model):
+        raise SettingError(f"The model's builder returned {type(model).__name__}, not a Keras model.")
+    try:
+        output = model(x[:2])
+    except Exception as error:
+        raise SettingError(
+            f"The model does not take records of shape {x.shape[1:]}: {_reason(error)}"
+        ) from error
+    if not hasattr(output, "shape") or len(output.shape) not in (1, 2):
+        raise SettingError("An audited model must give one row of class outputs for each record.")
+    if not model.trainable_variables:
+        raise SettingError("The model has no trainable weights.")
+    if model.count_params() > MAX_WEIGHTS:
+        raise SettingError(f"The model is past the limit of {MAX_WEIGHTS:,} weights.")
+    return model, output.shape[1] if len(output.shape) == 2 else 1
+
+
+def _reason(error: Exception) -> str:
+    """One line. Keras puts the cause in bold, below a line that only names the layer."""
+    text = str(error).split("\x1b[1m")[-1].split("\x1b[0m")[0].strip()
+    return f"{type(error).__name__}: {(text.splitlines() or [''])[0]}"
+
+
+def _fit_labels(records: Records, width: int) -> tuple[np.ndarray, tuple[Any, ...]]:
+    """Labels as positions among the model's outputs, and each output's name."""
+    names = records.classes
+    if len(names) == width:
+        return records.y, names
+    if all(isinstance(name, int) and 0 <= name < width for name in names):
+        return np.array(names, np.int32)[records.y], tuple(range(width))
+    if len(names) < width:
+        return records.y, (*names, *(f"output {index}" for index in range(len(names), width)))
+    raise SettingError(f"The data has {len(names)} classes, but the model tells only {width} apart.")

@@ -1,0 +1,1 @@
+"""Lower and upper bounds on ε. NumPy and SciPy only: nothing here loads TensorFlow."""

@@ -1,0 +1,1 @@
+"""Training data as arrays: from TFDS, from files and from Python."""

@@ -1,0 +1,1 @@
+"""DP-SGD for Keras: clipping, noise, sampling, the optimizer and the model."""

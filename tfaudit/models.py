@@ -1,0 +1,48 @@
+"""The built-in models. They also build under Keras 2, in a trainer's own environment."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tfaudit.errors import SettingError, require_choice
+
+MODELS = ("lr", "fnn", "cnn")
+
+
+def build_model(kind: str, input_shape: tuple[int, ...], classes: int, frozen: Any = None) -> Any:
+    """Logistic regression, one hidden layer of 32, or a small CNN. All output logits.
+
+    Args:
+        frozen: the path of a .keras model to put in front, untrained.
+    """
+    import keras
+
+    require_choice("model", kind, MODELS)
+    layers, start = keras.layers, {"kernel_initializer": "glorot_normal"}
+    stack = [keras.Input(input_shape)]
+    if frozen is not None:
+        stack.append(load_model(frozen))
+        stack[-1].trainable = False
+        input_shape = stack[-1].compute_output_shape((None, *input_shape))[1:]
+    if kind == "cnn":
+        if len(input_shape) != 3 or min(input_shape[:2]) < 6:
+            raise SettingError(
+                f"The cnn needs images of at least 6×6×1, not inputs of shape {input_shape}."
+            )
+        large = min(input_shape[:2]) >= 13
+        stack += [
+            layers.Conv2D(16, 8, 2, "same", activation="tanh", **start),
+            layers.MaxPooling2D(2, 1),
+            layers.Conv2D(32, 4, 2 if large else 1, "valid" if large else "same", activation="tanh", **start),
+            layers.MaxPooling2D(2, 1),
+        ]
+    stack.append(layers.Flatten())
+    if kind != "lr":
+        stack.append(layers.Dense(32, "tanh" if kind == "cnn" else "relu", **start))
+    return keras.Sequential([*stack, layers.Dense(classes, **start)])
+
+
+def load_model(path: str) -> Any:
+    import keras
+
+    return keras.models.load_model(path, compile=False)

@@ -1,0 +1,77 @@
+"""What a classifier's outputs mean, and the loss that fits them. Keras 2 and 3."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+BLANK = -1
+"""The label of a record that adds nothing: its loss is 0."""
+
+_TRANSPARENT = ("Identity", "Cast", "Reshape", "Squeeze")
+
+
+def gives_probabilities(model: Any, x: np.ndarray) -> bool:
+    """Whether the model ends in a softmax or a sigmoid."""
+    import tensorflow as tf
+
+    graph = tf.function(lambda batch: model(batch), autograph=False).get_concrete_function(x[:1])
+    operation = graph.outputs[0].op
+    while operation.type in _TRANSPARENT:
+        operation = operation.inputs[0].op
+    return operation.type in ("Softmax", "Sigmoid") or _sum_to_one(np.asarray(model(x[:8])))
+
+
+def _sum_to_one(outputs: np.ndarray) -> bool:
+    rows = outputs.reshape(len(outputs), -1)
+    return rows.shape[1] > 1 and bool((rows >= 0).all()) and np.allclose(rows.sum(1), 1, atol=1e-3)
+
+
+def as_logits(outputs: Any, probabilities: bool) -> Any:
+    """One logit for each class, in TensorFlow. A single output stands for class 1."""
+    import tensorflow as tf
+
+    outputs = tf.reshape(tf.cast(outputs, tf.float32), [tf.shape(outputs)[0], -1])
+    single = outputs.shape[1] == 1
+    if not probabilities:
+        return tf.concat([tf.zeros_like(outputs), outputs], 1) if single else outputs
+    return tf.math.log(1e-30 + (tf.concat([1 - outputs, outputs], 1) if single else outputs))
+
+
+def predictions_as_logits(outputs: np.ndarray) -> np.ndarray:
+    """The same for a predict function, of which only the values are known."""
+    outputs = outputs.reshape(len(outputs), -1)
+    if outputs.shape[1] == 1:
+        inside = ((outputs >= 0) & (outputs <= 1)).all()
+        outputs = np.hstack([1 - outputs if inside else np.zeros_like(outputs), outputs])
+    return np.log(outputs + 1e-30) if _sum_to_one(outputs) else outputs
+
+
+def per_example_loss(function: Any) -> Any:
+    """Wraps `function(labels, outputs)` as a Keras loss that gives one value for each example."""
+    import keras
+
+    class PerExampleLoss(keras.losses.Loss):
+        def call(self, labels: Any, outputs: Any) -> Any:
+            return function(labels, outputs)
+
+    return PerExampleLoss(reduction="none", name="loss")
+
+
+def cross_entropy(probabilities: bool) -> Any:
+    """Cross-entropy on integer labels."""
+    import keras
+    import tensorflow as tf
+
+    def loss(labels: Any, outputs: Any) -> Any:
+        labels = tf.reshape(tf.cast(labels, tf.int32), [-1])
+        known = tf.maximum(labels, 0)
+        if outputs.shape.rank == 1 or outputs.shape[-1] == 1:
+            targets = tf.reshape(tf.cast(known, outputs.dtype), tf.shape(outputs))
+            values = keras.losses.binary_crossentropy(targets, outputs, not probabilities, axis=[])
+        else:
+            values = keras.losses.sparse_categorical_crossentropy(known, outputs, not probabilities)
+        return tf.reshape(values, [-1]) * tf.cast(labels != BLANK, values.dtype)
+
+    return per_example_loss(loss)

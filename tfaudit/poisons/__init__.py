@@ -1,0 +1,1 @@
+"""Builds the records that two neighbouring data sets differ in, and the test for them."""

@@ -1,0 +1,1 @@
+"""Gets models trained and observed, wherever they run, and keeps what was observed."""

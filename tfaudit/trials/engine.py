@@ -1,0 +1,214 @@
+"""The built-in trainer: a whole DP-SGD run as one compiled program, for a stack of models."""
+
+import copy
+import math
+import time
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from tfaudit.dp import devices, noise
+from tfaudit.dp.sampling import draw_schedule
+from tfaudit.dp.step import Batch, Mechanism, PrivateStep
+from tfaudit.errors import SettingError
+from tfaudit.outputs import BLANK, cross_entropy
+from tfaudit.trials.bench import Bench
+from tfaudit.trials.jobs import Arm, Done, Job, Subject
+
+_MOST_STACKED = 256
+_GPU_BYTES_GUESS = 16 * 2**30
+_SLOT_ROUNDING = 16  # Arms with few changed records share one compiled program.
+
+
+class Run(NamedTuple):
+    """What differs from trial to trial."""
+
+    start: list[Any]
+    rows: Any
+    offsets: Any
+    secret: Any
+    canary_secret: Any
+
+
+class Shared(NamedTuple):
+    """What the trials of an arm have in common."""
+
+    x: Any
+    y: Any
+    slot_of_row: Any
+    changed_x: Any
+    mechanism: Mechanism
+    learning_rate: Any
+    steps: Any
+    longest: Any
+    pushes: Any
+
+
+class Pushes(NamedTuple):
+    """Gradient canaries. Each joins a step by the same law as a record."""
+
+    by_weight: Any
+    rate: Any
+    steps_per_epoch: Any
+    shuffled: Any
+
+
+class Engine:
+    """Trains and observes the trials of a job. `stack` and `xla` default to what pays here."""
+
+    def __init__(self, subject: Subject, stack: int | None = None, xla: bool | None = None) -> None:
+        self._subject = subject
+        self._bench = Bench(subject)
+        self._survey = devices.survey(self._bench.model, self._bench.model, subject.x[:1])
+        self._xla = self._survey.prefers_xla if xla is None else xla
+        self._stack = stack
+        self._x = _compact(subject.x)
+        self._loss = cross_entropy(subject.probabilities)
+        self._compiled: set[Any] = set()
+        self._compile_seconds = 0.0
+        self.program = tf.function(self._train_stack, jit_compile=self._xla, autograph=False)
+
+    def __call__(self, job: Job) -> Done:
+        began, self._compile_seconds = time.perf_counter(), 0.0
+        arm, rngs, observations = job.arm, job.rngs(), []
+        while rngs:
+            stack = self._stack = self._stack or self._stack_that_fits(arm)
+            runs = [self.draw_run(arm, rng) for rng in copy.deepcopy(rngs[:stack])]
+            try:
+                finals = self.train(arm, runs)
+            except tf.errors.ResourceExhaustedError:
+                if stack == 1:
+                    raise SettingError("One model does not fit in the device's memory.") from None
+                self._stack = stack // 2
+                continue
+            for run, final in zip(runs, finals, strict=True):
+                start = run.start if arm.start.known else None
+                observations.append(self._bench.observe(arm.probe, start, final))
+            del rngs[:stack]
+        seconds = time.perf_counter() - began - self._compile_seconds
+        return Done(observations, seconds, devices.describe(self._xla))
+
+    def draw_run(self, arm: Arm, rng: np.random.Generator) -> Run:
+        start = self._bench.draw_start(arm.start, rng)
+        schedule = draw_schedule(arm.config, rng)
+        return Run(start, *schedule, noise.draw_secret(rng), noise.draw_secret(rng)[0])
+
+    def train(self, arm: Arm, runs: list[Run]) -> list[list[np.ndarray]]:
+        """The final trainable weights of each run."""
+        stacked, shared, chunk_size = self.arguments(arm, runs)
+        signature = (chunk_size, *(np.shape(part) for part in tf.nest.flatten((stacked, shared))))
+        if signature not in self._compiled:
+            began = time.perf_counter()
+            self.program(stacked, shared._replace(steps=np.int32(0)), chunk_size)
+            self._compiled.add(signature)
+            self._compile_seconds += time.perf_counter() - began
+        finals = [weight.numpy() for weight in self.program(stacked, shared, chunk_size)]
+        return [[weight[index] for weight in finals] for index in range(len(runs))]
+
+    def arguments(self, arm: Arm, runs: list[Run]) -> tuple[Run, Shared, int]:
+        """The arguments of `program`."""
+        config, change = arm.config, arm.change
+        # Few stack sizes, so few programs: fill up to a power of two with repeats.
+        runs = runs + runs[-1:] * (2 ** math.ceil(math.log2(len(runs))) - len(runs))
+        length = max(len(run.rows) for run in runs)
+        runs = [run._replace(rows=np.pad(run.rows, (0, length - len(run.rows)))) for run in runs]
+        stacked = tf.nest.map_structure(lambda *parts: np.stack(parts), *runs)
+
+        y, slot_of_row = self._subject.y.copy(), np.full(config.size, -1, np.int32)
+        y[change.slots], slot_of_row[change.slots] = change.y, np.arange(len(change.slots))
+        slots = max(math.ceil(len(change.slots) / _SLOT_ROUNDING), 1) * _SLOT_ROUNDING
+        changed_x = np.zeros((slots, *change.x.shape[1:]), np.float32)
+        changed_x[: len(change.x)] = change.x
+        numbers = config.l2_norm_clip, config.noise_multiplier, config.batch_size
+        shared = Shared(
+            x=self._x,
+            y=y,
+            slot_of_row=slot_of_row,
+            changed_x=changed_x,
+            mechanism=Mechanism(*map(np.float32, numbers)),
+            learning_rate=np.float32(config.learning_rate),
+            steps=np.int32(config.steps),
+            longest=np.diff(stacked.offsets).max(0),
+            pushes=self._pushes(arm, runs[0].start),
+        )
+        return stacked, shared, self._survey.chunk_size(config)
+
+    def _pushes(self, arm: Arm, weights: list[np.ndarray]) -> Pushes | None:
+        if arm.pushes is None:
+            return None
+        by_weight = np.zeros(sum(weight.size for weight in weights), np.float32)
+        by_weight[arm.probe.coordinates] = arm.pushes
+        config = arm.config
+        shuffled = np.bool_(config.sampling == "shuffle")
+        return Pushes(by_weight, np.float64(config.sampling_rate), np.int32(config.steps_per_epoch), shuffled)
+
+    def _stack_that_fits(self, arm: Arm) -> int:
+        """A CPU is fastest with one model in its cache; a GPU needs many to be busy."""
+        if not devices.has_gpu():
+            return 1
+        chunk = self._survey.chunk_size(arm.config)
+        weights = self._bench.model.count_params()
+        floats = 3 * chunk * self._survey.floats_per_example + 6 * weights + arm.config.steps * arm.config.batch_size
+        # TensorFlow does not tell a GPU's size. Guess, and halve when memory runs out.
+        room = _GPU_BYTES_GUESS // (4 * floats)
+        return int(2 ** math.floor(math.log2(np.clip(room, 1, _MOST_STACKED))))
+
+    def _train_stack(self, runs: Run, shared: Shared, chunk_size: int) -> list[tf.Tensor]:
+        if runs.rows.shape[0] > 1:
+            return tf.vectorized_map(lambda run: self._train(run, shared, chunk_size), runs, warn=False)
+        run = tf.nest.map_structure(lambda part: part[0], runs)
+        return [weight[None] for weight in self._train(run, shared, chunk_size)]
+
+    def _train(self, run: Run, shared: Shared, chunk_size: int) -> list[tf.Tensor]:
+        model = self._bench.model
+        private = PrivateStep(
+            model, lambda xy: self._loss(xy[1], model(xy[0], training=True)), chunk_size, self._xla
+        )
+
+        def fetch(positions: tf.Tensor) -> tuple[Any, tf.Tensor]:
+            rows = tf.gather(run.rows, positions)
+            x, y, slots = (tf.gather(table, rows) for table in shared[:3])
+            x = tf.cast(x, tf.float32) / 255 if x.dtype == tf.uint8 else x
+            changed = tf.reshape(slots >= 0, [-1] + [1] * (x.shape.rank - 1))
+            return (tf.where(changed, tf.gather(shared.changed_x, tf.maximum(slots, 0)), x), y), y != BLANK
+
+        def train_step(step: tf.Tensor, weights: list[tf.Tensor]) -> tuple[Any, ...]:
+            begin, end = tf.gather(run.offsets, step), tf.gather(run.offsets, step + 1)
+            batch = Batch(fetch, begin, end, tf.gather(shared.longest, step))
+            gradients = private.gradient(weights, batch, shared.mechanism, run.secret, step)
+            if shared.pushes is not None:
+                gradients = _with_pushes(gradients, shared, run.canary_secret, step)
+            pairs = zip(weights, gradients, strict=True)
+            return step + 1, [w - tf.cast(shared.learning_rate, w.dtype) * g for w, g in pairs]
+
+        loop = tf.while_loop(
+            lambda step, _: step < shared.steps, train_step, (0, run.start), parallel_iterations=1
+        )
+        return loop[1]
+
+
+def _with_pushes(
+    gradients: list[tf.Tensor], shared: Shared, secret: tf.Tensor, step: tf.Tensor
+) -> list[tf.Tensor]:
+    by_weight, rate, steps_per_epoch, shuffled = shared.pushes
+    # Under shuffling, one draw for the epoch says in which of its steps a canary falls.
+    draw = tf.where(shuffled, step // steps_per_epoch, step)
+    first = tf.cast(tf.where(shuffled, step % steps_per_epoch, 0), tf.float64) * rate
+    words = noise.random_words(secret, draw, tf.range(by_weight.shape[0]))[0]
+    place = tf.cast(words, tf.float64) * 2.0**-32
+    joins = tf.cast((first <= place) & (place < first + rate), tf.float32)
+    added = joins * by_weight * shared.mechanism.l2_norm_clip / shared.mechanism.batch_size
+    parts = tf.split(added, [math.prod(gradient.shape) for gradient in gradients])
+    return [g + tf.reshape(part, g.shape) for g, part in zip(gradients, parts, strict=True)]
+
+
+def _compact(x: np.ndarray) -> tf.Tensor:
+    """Pixels go back to bytes, where that loses nothing: a quarter of the memory traffic."""
+    blocks = np.array_split(x, math.ceil(x.size / 2**22))
+    if x.min() >= 0 and x.max() <= 1:
+        packed = [np.rint(block * 255).astype(np.uint8) for block in blocks]
+        pairs = zip(packed, blocks, strict=True)
+        if all(np.allclose(p / np.float32(255), b, rtol=2e-7, atol=0) for p, b in pairs):
+            return tf.constant(np.concatenate(packed))
+    return tf.constant(x)

@@ -1,0 +1,112 @@
+"""What is sent to whoever trains, and what comes back. NumPy only."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tfaudit.config import DPConfig
+
+ACCURACY_RECORDS = 256
+
+
+@dataclasses.dataclass(frozen=True)
+class Subject:
+    """What is audited. It is sent once to each worker.
+
+    Attributes:
+        build_model: None where the trainer takes arrays and returns a predict function.
+        weights: the model as it was first built, so that every worker has the same start.
+        trainer: None for the built-in engine.
+    """
+
+    x: np.ndarray
+    y: np.ndarray
+    classes: int
+    build_model: Callable[[], Any] | None = None
+    weights: list[np.ndarray] | None = None
+    probabilities: bool = False
+    trainer: Callable[..., Any] | None = None
+
+    @property
+    def accuracy_rows(self) -> np.ndarray:
+        """The records on which accuracy is taken: evenly spread, since data may be sorted."""
+        return np.linspace(0, len(self.x) - 1, min(len(self.x), ACCURACY_RECORDS)).astype(int)
+
+
+class Start(NamedTuple):
+    """Where training starts. `trainable` replaces the weights as built; `fresh` redraws them."""
+
+    fresh: bool = False
+    scale: float = 1.0
+    known: bool = True
+    trainable: list[np.ndarray] | None = None
+
+
+class Change(NamedTuple):
+    """Records that stand in for the subject's own, at the rows `slots`."""
+
+    slots: np.ndarray
+    x: np.ndarray
+    y: np.ndarray
+
+
+class Probe(NamedTuple):
+    """What is read from a trained model.
+
+    Attributes:
+        queries: inputs whose logits are wanted.
+        contrast: weights on those logits. The weights' change along its gradient is wanted.
+        coordinates: positions among all trainable weights whose change is wanted.
+    """
+
+    queries: np.ndarray
+    contrast: np.ndarray | None = None
+    coordinates: np.ndarray | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Arm:
+    """One data set and one way to train on it. All its trials are identically distributed.
+
+    `pushes` holds -1, 0 or 1 for each of the probe's coordinates: a record whose gradient is
+    that many clip norms there, and zero elsewhere.
+    """
+
+    name: str
+    config: DPConfig
+    start: Start
+    change: Change
+    probe: Probe
+    pushes: np.ndarray | None = None
+
+
+class Job(NamedTuple):
+    """Some trials of one arm. Each draws all its randomness from (*entropy, trial)."""
+
+    arm: Arm
+    entropy: tuple[int, ...]
+    trials: tuple[int, ...]
+
+    def rngs(self) -> list[np.random.Generator]:
+        return [np.random.default_rng([*self.entropy, trial]) for trial in self.trials]
+
+
+class Observation(NamedTuple):
+    """What a probe read from one model. It holds none of the trial's randomness."""
+
+    logits: np.ndarray
+    accuracy: float
+    start_logits: np.ndarray | None = None
+    weight_changes: np.ndarray | None = None
+
+
+class Done(NamedTuple):
+    """A finished job. `seconds` leaves out compiling."""
+
+    observations: list[Observation]
+    seconds: float
+    device: str

@@ -1,0 +1,67 @@
+"""Decides who trains, and where."""
+
+import functools
+import os
+from collections.abc import Callable
+from typing import Any
+
+import psutil
+
+from tfaudit.config import DPConfig
+from tfaudit.trials import pools
+from tfaudit.trials.cluster import Cluster
+from tfaudit.trials.jobs import Subject
+from tfaudit.trials.user import UserTrials
+
+_WORKER_BYTES = 2**30
+_WORTH_STARTING_WORKERS = 12.0  # Seconds of training. Each has to import TensorFlow.
+
+
+def open_pool(
+    subject: Subject,
+    config: DPConfig,
+    models: int,
+    python: str | None = None,
+    workers: int | None = None,
+    trial_timeout: float | None = None,
+    ray_address: str | None = None,
+) -> pools.Pool:
+    """A pool that runs `Job`s of this subject; about `models` trials in all."""
+    built_in = subject.trainer is None
+    setup = functools.partial(_engine if built_in else UserTrials, subject)
+    # XLA leaves half of an AVX-512 unit idle unless told. Drawing noise takes twice as long then.
+    flags = f"--xla_cpu_prefer_vector_width=512 {os.environ.get('XLA_FLAGS', '')}"
+    environment = {"XLA_FLAGS": flags} if built_in else {}
+    if ray_address:
+        return Cluster(setup, ray_address, pools.worker_environment(threads=1) | environment)
+    if workers is None:
+        workers = _default_workers(subject, config, models)
+    if not workers:
+        return pools.InProcess(setup)
+    # The engine cannot hang, and a single run may take any time.
+    timeout = trial_timeout or (pools.NO_TIMEOUT if built_in or models == 1 else None)
+    return pools.Workers(setup, workers, python, timeout, environment)
+
+
+def _engine(subject: Subject) -> Callable[[Any], Any]:
+    from tfaudit.trials.engine import Engine
+
+    return Engine(subject)
+
+
+def _default_workers(subject: Subject, config: DPConfig, models: int) -> int:
+    room = psutil.virtual_memory().available // (_WORKER_BYTES + 3 * subject.x.nbytes)
+    workers = max(min(pools.usable_cores(), room, models), 1)
+    if subject.build_model is not None:
+        from tfaudit.dp.devices import has_gpu
+
+        workers = 1 if has_gpu() else workers
+    if subject.trainer is not None:
+        return workers
+    return workers if workers > 1 and models * _seconds(subject, config) > _WORTH_STARTING_WORKERS else 0
+
+
+def _seconds(subject: Subject, config: DPConfig) -> float:
+    """A rough guess at one trial of the engine. A convolution uses each weight many times."""
+    uses = sum(weight.size * (100 if weight.ndim > 2 else 1) for weight in subject.weights or [])
+    return 0.003 + config.steps * (3e-5 + config.batch_size * (subject.x[0].size * 2e-10 + uses * 3e-11))

@@ -1,0 +1,137 @@
+"""Runs trials with a user's trainer. This code also runs in the trainer's own environment."""
+
+from __future__ import annotations
+
+import dataclasses
+import gc
+import inspect
+import random
+import sys
+import time
+from typing import Any
+
+import numpy as np
+
+from tfaudit.config import DPConfig
+from tfaudit.errors import TrainerError
+from tfaudit.outputs import BLANK, cross_entropy, predictions_as_logits
+from tfaudit.trials.functions import label, loaded
+from tfaudit.trials.jobs import Arm, Done, Job, Observation, Subject
+
+KERAS_FORM = "train(model, loss, x, y, config)"
+ARRAY_FORM = "train(x, y, config)"
+
+
+def takes(trainer: Any, arguments: int) -> bool:
+    try:
+        inspect.signature(trainer).bind(*range(arguments))
+    except TypeError:
+        return False
+    return True
+
+
+def load_trainer(trainer: Any, form: str) -> Any:
+    function = loaded(trainer)
+    if not takes(function, form.count(",") + 1):
+        raise TrainerError(
+            f"{label(trainer)}{inspect.signature(function)} cannot be called as {form}."
+        )
+    return function
+
+
+def reseed(config: DPConfig, rng: np.random.Generator) -> DPConfig:
+    """Gives the trial its own global seeds, whatever building the model has set them to."""
+    seed = int(rng.integers(2**31))
+    random.seed(int(rng.integers(2**63)))
+    np.random.seed(rng.integers(2**32, size=4))  # noqa: NPY002
+    if "torch" in sys.modules:
+        sys.modules["torch"].manual_seed(int(rng.integers(2**63)))
+    if "tensorflow" in sys.modules:
+        # A seed would be baked into any graph that the trainer keeps, and replay its noise.
+        sys.modules["tensorflow"].random.set_seed(None)
+    return dataclasses.replace(config, seed=seed)
+
+
+def train_in_place(trainer: Any, model: Any, loss: Any, x: Any, y: Any, config: DPConfig) -> None:
+    returned = trainer(model, loss, x, y, config)
+    # Silently auditing an untrained model would be false comfort.
+    if hasattr(returned, "get_weights") and not any(
+        mine is theirs for mine in model.weights for theirs in returned.weights
+    ):
+        raise TrainerError("The trainer returned another model. It must train the given one in place.")
+
+
+def forget_models() -> None:
+    """Frees what Keras and TensorFlow keep of past models."""
+    if "keras" in sys.modules:
+        clear = sys.modules["keras"].backend.clear_session
+        clear(*[False][: takes(clear, 1)])
+    gc.collect()
+
+
+class UserTrials:
+    def __init__(self, subject: Subject) -> None:
+        self._subject = subject
+        in_keras = subject.build_model is not None
+        self._trainer = load_trainer(subject.trainer, KERAS_FORM if in_keras else ARRAY_FORM)
+        self._trial = self._keras_trial if in_keras else self._array_trial
+        if in_keras:
+            from tfaudit.trials.bench import Bench
+
+            self._bench = Bench(subject)
+            self._loss = cross_entropy(subject.probabilities)
+        gc.freeze()  # So that collecting after each trial skips the imported libraries.
+
+    def __call__(self, job: Job) -> Done:
+        began = time.perf_counter()
+        observations = []
+        for rng in job.rngs():
+            # A copy for each trial: the trainer may shuffle or scale its data in place.
+            x, y, change = self._subject.x.copy(), self._subject.y.copy(), job.arm.change
+            x[change.slots], y[change.slots] = change.x, change.y
+            observations.append(self._trial(job.arm, x, y, rng))
+            forget_models()
+        return Done(observations, time.perf_counter() - began, "the trainer's own")
+
+    def _keras_trial(self, arm: Arm, x: np.ndarray, y: np.ndarray, rng: Any) -> Observation:
+        start = self._bench.draw_start(arm.start, rng)
+        model = self._bench.build()
+        model.set_weights(self._subject.weights)
+        for variable, weight in zip(model.trainable_variables, start):
+            variable.assign(weight)
+        _reseed_layers(model, rng)
+        variables = list(model.trainable_variables)
+        train_in_place(self._trainer, model, self._loss, x, y, reseed(arm.config, rng))
+        final = [variable.numpy() for variable in variables]
+        if arm.config.noise_multiplier and all(map(np.array_equal, start, final)):
+            raise TrainerError("The trainer left the model unchanged. It must train it in place.")
+        if model.non_trainable_weights:  # Statistics that the trainer released count too.
+            self._bench.model.set_weights(model.get_weights())
+        return self._bench.observe(arm.probe, start if arm.start.known else None, final)
+
+    def _array_trial(self, arm: Arm, x: np.ndarray, y: np.ndarray, rng: Any) -> Observation:
+        present = y != BLANK
+        predict = self._trainer(x[present], y[present], reseed(arm.config, rng))
+        if not callable(predict):
+            raise TrainerError(
+                f"The trainer returned {type(predict).__name__}, not a predict function."
+            )
+        subject, queries = self._subject, arm.probe.queries
+        inputs = np.concatenate([queries, subject.x[subject.accuracy_rows]])
+        outputs = np.asarray(predict(inputs), float)
+        shapes: list[tuple[int, ...]] = [(len(inputs), subject.classes)]
+        shapes += [(len(inputs), 1), (len(inputs),)] if subject.classes == 2 else []
+        if outputs.shape not in shapes:
+            raise TrainerError(
+                f"predict returned shape {outputs.shape} for {len(inputs)} inputs. Expected "
+                f"{shapes[0]}: a logit or a probability for each class."
+            )
+        logits = predictions_as_logits(outputs)
+        right = logits[len(queries) :].argmax(1) == subject.y[subject.accuracy_rows]
+        return Observation(logits[: len(queries)], float(right.mean()))
+
+
+def _reseed_layers(model: Any, rng: np.random.Generator) -> None:
+    for variable in model.variables:
+        if variable.name == "seed_generator_state":
+            variable.assign(rng.integers(2**31, size=2).astype(variable.dtype))
