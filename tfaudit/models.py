@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import functools
+import os
+from collections.abc import Callable
 from typing import Any
 
 from tfaudit.errors import SettingError, require_choice
@@ -9,15 +12,25 @@ from tfaudit.errors import SettingError, require_choice
 MODELS = ("lr", "fnn", "cnn")
 
 
-def build_model(kind: str, input_shape: tuple[int, ...], classes: int, frozen: Any = None) -> Any:
-    """Logistic regression, one hidden layer of 32, or a small CNN. All output logits.
+def model_builder(
+    kind: str, input_shape: tuple[int, ...], classes: int, frozen: Any = None
+) -> Callable[[], Any]:
+    """A function that builds one of the paper's models, for `audit`. All output logits.
 
     Args:
-        frozen: the path of a .keras model to put in front, untrained.
+        kind: "lr" (logistic regression), "fnn" (one hidden layer of 32) or "cnn".
+        frozen: the path of a .keras model to put in front, frozen.
     """
+    require_choice("model", kind, MODELS)
+    frozen = frozen and os.path.abspath(frozen)
+    builder = functools.partial(build_model, kind, tuple(input_shape), classes, frozen)
+    builder.__name__ = kind  # type: ignore[attr-defined]
+    return builder
+
+
+def build_model(kind: str, input_shape: tuple[int, ...], classes: int, frozen: str | None) -> Any:
     import keras
 
-    require_choice("model", kind, MODELS)
     layers, start = keras.layers, {"kernel_initializer": "glorot_normal"}
     stack = [keras.Input(input_shape)]
     if frozen is not None:

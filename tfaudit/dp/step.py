@@ -9,6 +9,7 @@ import keras
 import tensorflow as tf
 
 from tfaudit.dp import noise
+from tfaudit.dp.devices import has_gpu
 from tfaudit.dp.forms import Form, Keep
 from tfaudit.dp.per_example import Loss, example_gradients, seed_states
 
@@ -41,12 +42,14 @@ class PrivateStep:
     Attributes:
         chunk_size: how many examples are in memory at once.
         xla: whether XLA will compile the step, which needs chunks of one size.
+        stacked: whether the step will be vectorized over several models.
     """
 
     model: keras.Layer
     loss: Loss
     chunk_size: int
     xla: bool
+    stacked: bool = False
 
     def __post_init__(self) -> None:
         # TF32 rounds the operands of a product to 10 bits, after their norms were taken.
@@ -107,9 +110,9 @@ class PrivateStep:
         def keep_finite(values: tf.Tensor) -> tf.Tensor:
             return tf.where(tf.reshape(finite, [-1] + [1] * (values.shape.rank - 1)), values, 0.0)
 
-        if self.xla:
+        if self.stacked or has_gpu():
             return sums(keep_finite)
-        # Without fusion, masking copies every tensor. Pay for that only when it is needed.
+        # Masking copies every tensor. Where a branch is cheap, pay only when it is needed.
         return tf.cond(tf.reduce_all(finite), lambda: sums(tf.identity), lambda: sums(keep_finite))
 
 

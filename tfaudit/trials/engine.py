@@ -63,7 +63,7 @@ class Engine:
         self._survey = devices.survey(self._bench.model, self._bench.model, subject.x[:1])
         self._xla = self._survey.prefers_xla if xla is None else xla
         self._stack = stack
-        self._x = _compact(subject.x)
+        self._x = _compact(subject.x.reshape(len(subject.x), -1))
         self._loss = cross_entropy(subject.probabilities)
         self._compiled: set[Any] = set()
         self._compile_seconds = 0.0
@@ -118,8 +118,8 @@ class Engine:
         y, slot_of_row = self._subject.y.copy(), np.full(config.size, -1, np.int32)
         y[change.slots], slot_of_row[change.slots] = change.y, np.arange(len(change.slots))
         slots = max(math.ceil(len(change.slots) / _SLOT_ROUNDING), 1) * _SLOT_ROUNDING
-        changed_x = np.zeros((slots, *change.x.shape[1:]), np.float32)
-        changed_x[: len(change.x)] = change.x
+        changed_x = np.zeros((slots, self._x.shape[1]), np.float32)
+        changed_x[: len(change.x)] = change.x.reshape(-1, self._x.shape[1])
         numbers = config.l2_norm_clip, config.noise_multiplier, config.batch_size
         shared = Shared(
             x=self._x,
@@ -155,23 +155,22 @@ class Engine:
         return int(2 ** math.floor(math.log2(np.clip(room, 1, _MOST_STACKED))))
 
     def _train_stack(self, runs: Run, shared: Shared, chunk_size: int) -> list[tf.Tensor]:
-        if runs.rows.shape[0] > 1:
-            return tf.vectorized_map(lambda run: self._train(run, shared, chunk_size), runs, warn=False)
+        private = PrivateStep(self._bench.model, self._batch_loss, chunk_size, self._xla, runs.rows.shape[0] > 1)
+        if private.stacked:
+            return tf.vectorized_map(lambda run: self._train(private, run, shared), runs, warn=False)
         run = tf.nest.map_structure(lambda part: part[0], runs)
-        return [weight[None] for weight in self._train(run, shared, chunk_size)]
+        return [weight[None] for weight in self._train(private, run, shared)]
 
-    def _train(self, run: Run, shared: Shared, chunk_size: int) -> list[tf.Tensor]:
-        model = self._bench.model
-        private = PrivateStep(
-            model, lambda xy: self._loss(xy[1], model(xy[0], training=True)), chunk_size, self._xla
-        )
+    def _batch_loss(self, batch: tuple[tf.Tensor, tf.Tensor]) -> tf.Tensor:
+        return self._loss(batch[1], self._bench.model(batch[0], training=True))
 
+    def _train(self, private: PrivateStep, run: Run, shared: Shared) -> list[tf.Tensor]:
         def fetch(positions: tf.Tensor) -> tuple[Any, tf.Tensor]:
             rows = tf.gather(run.rows, positions)
             x, y, slots = (tf.gather(table, rows) for table in shared[:3])
             x = tf.cast(x, tf.float32) / 255 if x.dtype == tf.uint8 else x
-            changed = tf.reshape(slots >= 0, [-1] + [1] * (x.shape.rank - 1))
-            return (tf.where(changed, tf.gather(shared.changed_x, tf.maximum(slots, 0)), x), y), y != BLANK
+            x = tf.where(slots[:, None] >= 0, tf.gather(shared.changed_x, tf.maximum(slots, 0)), x)
+            return (tf.reshape(x, [-1, *self._subject.x.shape[1:]]), y), y != BLANK
 
         def train_step(step: tf.Tensor, weights: list[tf.Tensor]) -> tuple[Any, ...]:
             begin, end = tf.gather(run.offsets, step), tf.gather(run.offsets, step + 1)

@@ -83,7 +83,7 @@ def loaded(function: Any) -> Any:
 def label(function: Any) -> str:
     if isinstance(function, FileFunction):
         return f"{pathlib.Path(function.path).name}:{function.name}"
-    if isinstance(function, functools.partial):
+    if isinstance(function, functools.partial) and not hasattr(function, "__name__"):
         return label(function.func)
     return getattr(function, "__name__", type(function).__name__)
 
@@ -122,7 +122,7 @@ def _parts(value: Any) -> list[Any]:
     if inspect.iscode(value):
         return [value.co_code, value.co_names, value.co_consts]
     if inspect.isfunction(value):
-        if "site-packages" in value.__code__.co_filename:
+        if "site-packages" in value.__code__.co_filename or value.__module__ == "tfaudit.models":
             return [value.__qualname__]
         named = [value.__globals__.get(name) for name in _names(value.__code__)]
         cells = [cell.cell_contents for cell in value.__closure__ or ()]
