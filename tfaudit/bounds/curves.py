@@ -39,8 +39,8 @@ def allowed_hit_rate(
     rate = np.asarray(rate_without, float)
     if config.noise_multiplier < upper.NOISE_RANGE[0]:
         return np.ones_like(rate)
-    accountant = upper.accountant((upper.spend_of(config),), neighbours)
-    deltas, growth = np.asarray(accountant.get_delta(_EPSILONS)), np.exp(_EPSILONS)
+    losses = upper.loss_distribution((upper.spend_of(config),), neighbours)
+    deltas, growth = np.asarray(losses.get_delta_for_epsilon(_EPSILONS)), np.exp(_EPSILONS)
     for _ in range(group_size):  # Each (ε, δ) gives two lines above the curve.
         lines = growth * rate[..., None] + deltas, 1 - (1 - deltas - rate[..., None]) / growth
         rate = np.minimum(np.minimum(*lines).min(-1), 1)

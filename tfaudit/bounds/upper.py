@@ -1,12 +1,12 @@
 """Upper bounds on ε, from the privacy-loss-distribution accountant of dp-accounting."""
 
+import collections
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
-import dp_accounting
 from scipy import optimize
 
 from tfaudit.config import NEIGHBOURS, DPConfig
@@ -31,18 +31,28 @@ def spend_of(config: DPConfig, steps: int | None = None) -> Spend:
     return Spend(config.sampling_rate, config.noise_multiplier, steps)
 
 
-@functools.lru_cache(maxsize=8)
-def accountant(spends: tuple[Spend, ...], neighbours: str) -> dp_accounting.pld.PLDAccountant:
-    relations = dp_accounting.NeighboringRelation
-    relation = relations.ADD_OR_REMOVE_ONE if neighbours == "add" else relations.REPLACE_ONE
-    result = dp_accounting.pld.PLDAccountant(relation, max(map(_grid_width, spends)))
+def loss_distribution(spends: tuple[Spend, ...], neighbours: str) -> Any:
+    """The privacy loss distribution of all the spends together."""
+    width, parts = max(map(_grid_width, spends)), []
     for rate, noise_multiplier, repeats in spends:
         if rate == 1:  # Gaussians compose in closed form.
-            result.compose(dp_accounting.GaussianDpEvent(noise_multiplier / math.sqrt(repeats)))
+            parts.append(_one_step(rate, noise_multiplier / math.sqrt(repeats), neighbours, width))
         else:
-            gaussian = dp_accounting.GaussianDpEvent(noise_multiplier)
-            result.compose(dp_accounting.PoissonSampledDpEvent(rate, gaussian), repeats)
-    return result
+            parts.append(_one_step(rate, noise_multiplier, neighbours, width).self_compose(repeats))
+    return functools.reduce(lambda first, second: first.compose(second), parts)
+
+
+@functools.lru_cache(maxsize=8)  # `fit` asks after every epoch.
+def _one_step(rate: float, noise_multiplier: float, neighbours: str, width: float) -> Any:
+    import dp_accounting
+
+    relations = dp_accounting.NeighboringRelation
+    return dp_accounting.pld.privacy_loss_distribution.from_gaussian_mechanism(
+        noise_multiplier,
+        value_discretization_interval=width,
+        sampling_prob=rate,
+        neighboring_relation=relations.ADD_OR_REMOVE_ONE if neighbours == "add" else relations.REPLACE_ONE,
+    )
 
 
 def _grid_width(spend: Spend) -> float:
@@ -55,13 +65,16 @@ def _grid_width(spend: Spend) -> float:
 def epsilon_spent(spends: Iterable[Spend], delta: float, neighbours: str = "add") -> float:
     require_number("delta", delta, zero=True, below=1)
     require_choice("neighbours", neighbours, NEIGHBOURS)
-    spends = tuple(spend for spend in spends if spend.repeats)
+    repeats: collections.Counter[tuple[float, float]] = collections.Counter()
+    for spend in spends:  # Joined, so that ε does not depend on how a run was cut into calls.
+        repeats[spend[:2]] += spend.repeats
+    spends = tuple(Spend(*mechanism, count) for mechanism, count in repeats.items() if count)
     if not spends:
         return 0.0
     # Below this noise ε is in the thousands, and the accountant's numbers overflow.
     if delta == 0 or any(spend.noise_multiplier < NOISE_RANGE[0] for spend in spends):
         return math.inf
-    return float(accountant(spends, neighbours).get_epsilon(delta))
+    return float(loss_distribution(spends, neighbours).get_epsilon_for_delta(delta))
 
 
 def epsilon_upper_bound(config: DPConfig, delta: float = 1e-5, neighbours: str = "add") -> float:
@@ -70,16 +83,19 @@ def epsilon_upper_bound(config: DPConfig, delta: float = 1e-5, neighbours: str =
 
 
 def calibrate_noise(
-    config: DPConfig,
-    epsilon: float,
-    delta: float = 1e-5,
-    neighbours: str = "add",
-    spent: Iterable[Spend] = (),
+    config: DPConfig, epsilon: float, delta: float = 1e-5, neighbours: str = "add"
 ) -> DPConfig:
-    """The run with about the least noise whose ε, on top of what is `spent`, is at most this."""
+    """The same run with about the least noise whose ε is at most `epsilon`."""
+    noise_multiplier = noise_for(spend_of(config), epsilon, delta, neighbours)
+    return dataclasses.replace(config, noise_multiplier=noise_multiplier)
+
+
+def noise_for(
+    spend: Spend, epsilon: float, delta: float, neighbours: str = "add", spent: Sequence[Spend] = ()
+) -> float:
+    """The noise multiplier with which `spend`, on top of what is `spent`, stays within ε."""
     require_number("epsilon", epsilon)
     require_number("delta", delta, below=1)
-    spend, spent = spend_of(config), tuple(spent)
 
     def excess(noise_multiplier: float) -> float:
         run = spend._replace(noise_multiplier=noise_multiplier)
@@ -89,7 +105,7 @@ def calibrate_noise(
     if math.isinf(noise_multiplier):
         before = f": {epsilon_spent(spent, delta, neighbours):.3g} is spent already" if spent else ""
         raise SettingError(f"No noise multiplier reaches ε = {epsilon:g}{before}.")
-    return dataclasses.replace(config, noise_multiplier=noise_multiplier)
+    return noise_multiplier
 
 
 def least_noise(excess: Callable[[float], float]) -> float:

@@ -8,6 +8,7 @@ import keras
 import tensorflow as tf
 
 from tfaudit.config import DPConfig
+from tfaudit.dp.per_example import has_loops
 from tfaudit.dp.rules import rule_for
 from tfaudit.dp.sampling import usual_batch_limit
 from tfaudit.dp.validation import walk
@@ -23,6 +24,7 @@ class Survey(NamedTuple):
 
     floats_per_example: int
     prefers_xla: bool
+    has_loops: bool
 
     def chunk_size(self, config: DPConfig) -> int:
         """The batch in the fewest equal parts that fit a CPU's cache, or a GPU's memory."""
@@ -53,7 +55,7 @@ def survey(model: keras.Layer, forward: Callable[[Any], Any], one_example: Any) 
     floats += sum(math.prod(v.shape) for v in model.trainable_variables if id(v) not in never_explicit)
     # On a CPU, XLA speeds up everything but convolutions and pooling, which it slows severalfold.
     slow = not has_gpu() and any(op.type.startswith(_SLOW_IN_CPU_XLA) for op in operations)
-    return Survey(floats, all(layer.supports_jit for layer in layers) and not slow)
+    return Survey(floats, all(layer.supports_jit for layer in layers) and not slow, has_loops(operations))
 
 
 def has_gpu() -> bool:

@@ -29,6 +29,10 @@ def seed_states(model: keras.Layer) -> list[keras.Variable]:
     return [variable for variable in model.variables if variable.name == "seed_generator_state"]
 
 
+def has_loops(operations: Sequence[tf.Operation]) -> bool:
+    return any(operation.type.endswith("While") for operation in operations)
+
+
 def example_gradients(
     model: keras.Layer, loss: Loss, weights: Sequence[tf.Tensor], batch: Any, seeds: tf.Tensor
 ) -> list[Form]:
@@ -37,8 +41,7 @@ def example_gradients(
     `seeds` is [examples, random layers, 2]: each example has its own Dropout masks.
     """
     validate_layers(model)
-    one_example = functools.partial(_one_example, model, loss, weights)
-    uses = tf.vectorized_map(lambda pair: one_example(*pair), (batch, seeds), warn=False)
+    uses = _for_each(functools.partial(_one_example, model, loss, weights), (batch, seeds))
     forms: list[Form] = []
     for weight, parts in zip(weights, uses, strict=True):
         size = math.prod(weight.shape)
@@ -49,12 +52,20 @@ def example_gradients(
     return forms
 
 
+def _for_each(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+    specs = tf.nest.map_structure(lambda part: tf.TensorSpec(part.shape[1:], part.dtype), arguments)
+    traced = tf.function(function, autograph=False).get_concrete_function(*specs)
+    if not has_loops(traced.graph.get_operations()):
+        return tf.vectorized_map(lambda row: traced(*row), arguments, warn=False)
+    # TensorFlow cannot vectorize the gradient of a loop, such as a long LSTM's, for XLA or masks.
+    results = tf.nest.map_structure(tf.TensorSpec.from_tensor, traced.structured_outputs)
+    return tf.map_fn(lambda row: traced(*row), arguments, fn_output_signature=results)
+
+
 def _one_example(
     model: keras.Layer, loss: Loss, weights: Sequence[tf.Tensor], example: Any, seeds: tf.Tensor
 ) -> list[list[Form]]:
     """For each trainable variable, one form for each use."""
-    graph = tf.compat.v1.get_default_graph()
-    earlier_operations = len(graph.get_operations())
     variables = model.trainable_variables
     states = list(zip(seed_states(model), tf.unstack(seeds), strict=True))
     scope = keras.StatelessScope([*zip(variables, weights, strict=True), *states], collect_losses=True)
@@ -74,7 +85,7 @@ def _one_example(
 
     refuse_state_changes(
         (v.path for v in model.non_trainable_weights if scope.get_current_value(v) is not None),
-        graph.get_operations()[earlier_operations:],
+        tf.compat.v1.get_default_graph().get_operations(),
     )
     general, at_outputs = tape.gradient(total, [watched, [call[3] for call in calls]])
     uses: dict[int, list[Form]] = {id(variable): [] for variable in variables}

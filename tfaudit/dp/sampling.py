@@ -1,6 +1,8 @@
 """Which records each step uses."""
 
+import dataclasses
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -34,6 +36,17 @@ def draw_schedule(config: DPConfig, rng: np.random.Generator) -> Schedule:
     # One length for all draws, so that XLA compiles once. No record is ever cut to fit.
     padding = -len(rows) % _capacity(config) if len(rows) else _capacity(config)
     return Schedule(np.pad(rows, (0, padding)).astype(np.int32), offsets.astype(np.int32))
+
+
+def draw_batches(config: DPConfig, seed: int | None = None) -> Iterator[np.ndarray]:
+    """The row numbers of each step of a run, for loops of your own. `config.records` must be set.
+
+    Without a seed they come from the operating system, as the accounting assumes.
+    """
+    rng, epoch = np.random.default_rng(seed), dataclasses.replace(config, epochs=1)
+    for _ in range(config.epochs):
+        rows, offsets = draw_schedule(epoch, rng)
+        yield from np.split(rows, offsets)[1:-1]
 
 
 def usual_batch_limit(config: DPConfig) -> int:

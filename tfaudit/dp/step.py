@@ -69,7 +69,8 @@ class PrivateStep:
         deviation = mechanism.noise_multiplier * mechanism.l2_norm_clip / replicas
         draws = tf.split(noise.standard_normal(secret[0], step, sum(sizes)), sizes)
 
-        def add_chunk(done: tf.Tensor, totals: list[tf.Tensor]) -> tuple[Any, ...]:
+        def add_chunk(chunk: tf.Tensor, totals: list[tf.Tensor]) -> tuple[Any, ...]:
+            done = chunk * self.chunk_size
             size = self.chunk_size if self.xla else tf.minimum(self.chunk_size, batch.longest - done)
             positions = batch.begin + done + tf.range(size)
             examples, counts = batch.fetch(tf.maximum(tf.minimum(positions, batch.end - 1), 0))
@@ -77,10 +78,12 @@ class PrivateStep:
             forms = example_gradients(self.model, self.loss, weights, examples, seeds)
             counts &= positions < batch.end
             sums = self._clipped_sums(forms, sizes, counts, mechanism.l2_norm_clip)
-            return done + size, [a + tf.reshape(b, a.shape) for a, b in zip(totals, sums, strict=True)]
+            return chunk + 1, [a + tf.reshape(b, a.shape) for a, b in zip(totals, sums, strict=True)]
 
+        # Counted in ones: XLA can miscount a loop whose stride overshoots its end.
+        chunks = (batch.longest + self.chunk_size - 1) // self.chunk_size
         _, totals = tf.while_loop(
-            lambda done, _: done < batch.longest,
+            lambda chunk, _: chunk < chunks,
             add_chunk,
             (0, [deviation * tf.reshape(d, w.shape) for d, w in zip(draws, weights, strict=True)]),
             parallel_iterations=1,

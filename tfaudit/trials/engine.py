@@ -145,7 +145,7 @@ class Engine:
 
     def _stack_that_fits(self, arm: Arm) -> int:
         """A CPU is fastest with one model in its cache; a GPU needs many to be busy."""
-        if not devices.has_gpu():
+        if not devices.has_gpu() or self._survey.has_loops:
             return 1
         chunk = self._survey.chunk_size(arm.config)
         weights = self._bench.model.count_params()

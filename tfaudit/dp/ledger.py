@@ -1,0 +1,58 @@
+"""What a model's weights have spent of the privacy budget."""
+
+import secrets
+import weakref
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tfaudit.bounds.upper import Spend
+from tfaudit.errors import SettingError
+
+FORMAT_VERSION = 1
+
+_ledgers: weakref.WeakKeyDictionary[Any, "Ledger"] = weakref.WeakKeyDictionary()
+
+
+class Ledger:
+    """One row for each call of `fit`: format, tag, rate, noise multiplier, repeats.
+
+    The rows are also in `variable`, so that a tf.train.Checkpoint carries them. Tags let rows
+    from any source merge: loading an older checkpoint refunds nothing, and charges nothing twice.
+    """
+
+    def __init__(self) -> None:
+        self._entries: dict[int, Spend] = {}
+        with tf.init_scope():
+            self.variable = tf.Variable(np.zeros((0, 5)), shape=(None, 5), trainable=False)
+
+    @classmethod
+    def of(cls, model: Any) -> "Ledger":
+        """The ledger belongs to the weights: making a model private again resets nothing."""
+        if model not in _ledgers:
+            _ledgers[model] = cls()
+        return _ledgers[model]
+
+    def new_tag(self) -> int:
+        return secrets.randbits(50)  # Exact in a float64, and unrelated to any seed.
+
+    def charge(self, tag: int, spend: Spend) -> None:
+        """Sets what one call of `fit` has spent so far."""
+        self.merge(np.array([[FORMAT_VERSION, tag, *spend]], float))
+
+    def merge(self, rows: np.ndarray) -> None:
+        for version, tag, rate, noise, repeats in [*self.variable.numpy().tolist(), *rows.tolist()]:
+            if version > FORMAT_VERSION:
+                raise SettingError("This model was saved by a newer tfaudit. Upgrade to load it.")
+            if tag not in self._entries or self._entries[int(tag)].repeats < repeats:
+                self._entries[int(tag)] = Spend(rate, noise, int(repeats))
+        table = [[FORMAT_VERSION, tag, *spend] for tag, spend in self._entries.items()]
+        self.variable.assign(np.reshape(np.array(table, float), (-1, 5)))
+
+    def rows(self) -> np.ndarray:
+        self.merge(np.zeros((0, 5)))
+        return self.variable.numpy()
+
+    def spends(self) -> list[Spend]:
+        return [Spend(rate, noise, int(count)) for _, _, rate, noise, count in self.rows().tolist()]
