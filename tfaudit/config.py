@@ -9,6 +9,7 @@ from tfaudit.errors import SettingError, require_choice, require_count, require_
 
 SAMPLERS = ("poisson", "shuffle")
 NEIGHBOURS = ("add", "replace", "flip")
+MAX_GROUP_SIZE = 10_000
 
 
 @dataclasses.dataclass(frozen=True)

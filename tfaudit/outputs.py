@@ -35,7 +35,7 @@ def as_logits(outputs: Any, probabilities: bool) -> Any:
     outputs = tf.reshape(tf.cast(outputs, tf.float32), [tf.shape(outputs)[0], -1])
     single = outputs.shape[1] == 1
     if not probabilities:
-        return tf.concat([tf.zeros_like(outputs), outputs], 1) if single else outputs
+        return tf.concat([-outputs, outputs], 1) / 2 if single else outputs
     return tf.math.log(1e-30 + (tf.concat([1 - outputs, outputs], 1) if single else outputs))
 
 
@@ -44,7 +44,7 @@ def predictions_as_logits(outputs: np.ndarray) -> np.ndarray:
     outputs = outputs.reshape(len(outputs), -1)
     if outputs.shape[1] == 1:
         inside = ((outputs >= 0) & (outputs <= 1)).all()
-        outputs = np.hstack([1 - outputs if inside else np.zeros_like(outputs), outputs])
+        outputs = np.hstack([1 - outputs, outputs] if inside else [-outputs / 2, outputs / 2])
     return np.log(outputs + 1e-30) if _sum_to_one(outputs) else outputs
 
 

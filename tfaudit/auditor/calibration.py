@@ -72,7 +72,7 @@ def best_threshold(
 ) -> tuple[float, float]:
     """The figure that the counted trials can be expected to reach, and the threshold for it.
 
-    `cautious` takes a standard error off the poison's effect, so that luck picks no poison size.
+    `cautious` takes two standard errors off the poison's effect, so that luck picks no poison size.
     """
     scores = np.concatenate([scores_with, scores_without])
     finite = np.unique(scores[np.isfinite(scores)])
@@ -81,7 +81,7 @@ def best_threshold(
     between = np.quantile(finite, np.linspace(0, 1, min(2 * len(finite) - 1, _THRESHOLDS)))
     thresholds = np.unique([*between, *np.linspace(finite[0], finite[-1], _THRESHOLDS), finite[0] - 1])
     error = np.hypot(*(_spread(s)[1] / np.sqrt(len(s)) for s in (scores_with, scores_without)))
-    hits_with = look.trials * _hit_rates(scores_with - cautious * error, thresholds)
+    hits_with = look.trials * _hit_rates(scores_with - 2 * cautious * error, thresholds)
     hits_without = look.trials * _hit_rates(scores_without, thresholds)
     expected = figure(Counts(hits_with, look.trials, hits_without, look.trials, look.alpha).rates())
     best = expected.max()

@@ -66,7 +66,7 @@ class PairedAudit:
 
     def run(self) -> tuple[Findings, Candidate]:
         try:
-            test = self._calibrate()
+            test = self._kept_test()
             looks = self._count(test)
         except OutOfTimeError:
             raise SettingError(
@@ -84,7 +84,7 @@ class PairedAudit:
             Request(
                 self.make_arm(f"{phase}/{index}/{name}/{k}", candidate, candidate.sides(k, neighbours)[side]),
                 count,
-                functools.partial(_features, candidate),
+                functools.partial(_features, candidate, self.fit),
             )
             for side, (name, k) in enumerate(zip(("with", "without"), sizes, strict=True))
         ]
@@ -93,6 +93,15 @@ class PairedAudit:
         requests = [r for pair in pairs for r in self._requests("calibration", *pair, count)]
         rows = [table[:, :-1] for table in self.lab.observe(requests, self.deadline)]
         return [calibration.Sample(size, *rows[2 * at : 2 * at + 2]) for at, (_, size) in enumerate(pairs)]
+
+    def _kept_test(self) -> Test:
+        """Once trials are counted, the choices stand: choosing again would be a second look."""
+        test = self._calibrate()
+        if kept := self.lab.store.note("test"):
+            index, size, (weights, broken), *thresholds = kept
+            return Test(index, size, calibration.Scorer(np.array(weights), broken), *thresholds)
+        self.lab.store.set_note("test", test._replace(scorer=(test.scorer.weights.tolist(), test.scorer.broken)))
+        return test
 
     def _calibrate(self) -> Test:
         settings, sizes = self.settings, self.settings.poison_size
@@ -217,15 +226,17 @@ class PairedAudit:
         )
 
 
-def _features(candidate: Candidate, seen: Observation) -> np.ndarray:
-    """The attack's own score, then all else that the attacker may use, then the accuracy."""
+def _features(candidate: Candidate, fit: bool, seen: Observation) -> np.ndarray:
+    """What a score may be made of, and then the accuracy."""
 
     def from_outputs(logits: np.ndarray) -> np.ndarray:
+        if fit and candidate.probe.contrast is not None:
+            margins = (candidate.probe.contrast * logits).sum(1, dtype=float)
+            return np.array([margins.sum(), margins[0]])
         score = np.asarray(candidate.score(logits.astype(float)))
         if score.size != 1 or score.dtype.kind not in "biuf":
             raise SettingError(f"The score must return one number, not {score!r}.")
-        contrast = candidate.probe.contrast
-        return np.array([score.item(), *([] if contrast is None else [contrast[0] @ logits[0]])], float)
+        return score.astype(float).ravel()
 
     with np.errstate(invalid="ignore", over="ignore"):
         features = from_outputs(seen.logits)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tfaudit.auditor.result import Findings
-from tfaudit.auditor.settings import DEFAULT_TRIALS, Settings
+from tfaudit.auditor.settings import DEFAULT_TRIALS, FREE_SETTINGS, Settings
 from tfaudit.auditor.staging import Staging
 from tfaudit.auditor.subject import prepare
 from tfaudit.bounds import upper
@@ -23,11 +23,6 @@ from tfaudit.trials.lab import Lab, Progress
 from tfaudit.trials.pools import Pool
 from tfaudit.trials.store import Store
 
-# Settings that may change between runs in one folder: no stored trial depends on them.
-_FREE = (
-    "trials time_budget stop_early claimed_epsilon workers trial_timeout ray_address "
-    "output_dir include_records trainer python"
-).split()
 
 
 class Session:
@@ -106,6 +101,7 @@ class Session:
             **vars(settings),
             "attack": attack.name,
             **options,
+            "dataset": self._records.name,
             "classes": list(self._records.classes),
             "public_data": self._records.public,
             "trainer": settings.trainer and functions.label(settings.trainer),
@@ -127,7 +123,7 @@ class Session:
             return {}
         own_code = [] if attack.name != "custom" and "tfaudit" in type(attack).__module__ else [vars(attack)]
         return {
-            **{key: value for key, value in described.items() if key not in _FREE},
+            **{key: value for key, value in described.items() if key not in (*FREE_SETTINGS, "dataset")},
             **self._digests,
             "the trainer's digest": functions.fingerprint(settings.trainer, described["python"]),
             "the poison's digest": functions.fingerprint(own_code),

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from tfaudit.bounds.lower import MAX_GROUP_SIZE
-from tfaudit.config import NEIGHBOURS
+from tfaudit import trainers
+from tfaudit.config import MAX_GROUP_SIZE, NEIGHBOURS
 from tfaudit.data.records import did_you_mean
 from tfaudit.errors import SettingError, require_choice, require_count, require_number
 from tfaudit.trials.functions import FileFunction
@@ -18,6 +18,12 @@ STARTS = ("fixed", "random", "known", "crafted")
 ACCESS = ("weights", "outputs")
 MAX_TRIALS = 1_000_000
 DEFAULT_TRIALS = 500
+
+FREE_SETTINGS = (
+    *("trials", "time_budget", "stop_early", "claimed_epsilon", "output_dir", "include_records"),
+    *("trainer", "python", "workers", "trial_timeout", "ray_address"),
+)
+"""These may differ between runs in one folder. A trainer is compared by its code, not its name."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -113,6 +119,8 @@ def resolve_trainer(trainer: Any, python: str | None) -> Callable[..., Any]:
     if python:
         find_interpreter(os.fspath(python))
     if isinstance(trainer, str):
+        if trainer.startswith("tf_privacy:"):
+            trainer = os.path.join(trainers.__path__[0], trainer.replace(":", ".py:"))
         return FileFunction.parse(trainer)
     if not callable(trainer):
         raise SettingError(f"trainer must be a function or FILE.py:FUNCTION, not {trainer!r}.")

@@ -6,9 +6,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy import special
 
+from tfaudit.config import MAX_GROUP_SIZE
 from tfaudit.errors import SettingError, require_count, require_number
 
-MAX_GROUP_SIZE = 10_000
 _GRID_RATIO = 1.5
 
 

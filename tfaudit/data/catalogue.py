@@ -22,7 +22,7 @@ def load_digits(classes: Sequence[Any] | None, size: int | None) -> Records:
 
     x, y = datasets.load_digits(return_X_y=True)
     images = (x / 16).astype(np.float32).reshape(-1, 8, 8, 1)
-    return Records(images, y.astype(np.int32), tuple(range(10)), public=True).select(classes, size)
+    return Records(images, y.astype(np.int32), tuple(range(10)), True, "digits").select(classes, size)
 
 
 def load_tfds(
@@ -52,7 +52,7 @@ def load_tfds(
     if not batches:
         raise SettingError(f"{name} has no labelled record of these classes.")
     x, y = (np.concatenate(parts) for parts in zip(*batches, strict=True))
-    return Records(x, y.astype(np.int32), tuple(names), public=True).select(classes, size)
+    return Records(x, y.astype(np.int32), tuple(names), True, name).select(classes, size)
 
 
 def is_prepared(name: str, data_dir: str | None = None) -> bool:

@@ -20,6 +20,7 @@ class Records:
     y: np.ndarray
     classes: tuple[Any, ...]
     public: bool = False  # From a public catalogue, so a report may show a record.
+    name: str | None = None
 
     def select(self, classes: Sequence[Any] | None, size: int | None) -> "Records":
         """The first `size` records of these classes, which are numbered in the order given."""
@@ -32,7 +33,7 @@ class Records:
         renumber = np.zeros(len(self.classes), np.int32)
         renumber[chosen] = np.arange(len(chosen))
         names = tuple(self.classes[index] for index in chosen)
-        return Records(self.x[rows], renumber[self.y[rows]], names, self.public)
+        return dataclasses.replace(self, x=self.x[rows], y=renumber[self.y[rows]], classes=names)
 
 
 def require_enough(size: int | None, available: int) -> None:
@@ -72,7 +73,7 @@ def find_classes(names: Sequence[Any], wanted: Sequence[Any] | None) -> list[int
     return chosen
 
 
-def as_records(x: Any, y: Any) -> Records:
+def as_records(x: Any, y: Any, name: str | None = None) -> Records:
     """Checks arrays. Labels may be strings, one-hot rows, or integers with gaps."""
     if y is None:
         raise SettingError("Labels are needed: pass y, or a tf.data set of (x, y) pairs.")
@@ -93,7 +94,7 @@ def as_records(x: Any, y: Any) -> Records:
         raise SettingError(f"x has {len(inputs):,} records, but y has {len(labels):,} labels.")
     if len(classes) < 2:
         raise SettingError(f"All labels are {classes[0]!r}. An audit needs at least two classes.")
-    return Records(inputs, labels.astype(np.int32), classes)
+    return Records(inputs, labels.astype(np.int32), classes, name=name)
 
 
 def _encode(labels: np.ndarray) -> tuple[tuple[Any, ...], np.ndarray]:
@@ -107,7 +108,7 @@ def _encode(labels: np.ndarray) -> tuple[tuple[Any, ...], np.ndarray]:
     if labels.ndim != 1:
         raise SettingError(f"y must hold one label for each record, not shape {labels.shape}.")
     if labels.dtype.kind in "OS":
-        missing = [label is None or label != label for label in labels]  # noqa: PLR0124
+        missing = [label is None or label != label for label in labels]
         if any(missing):
             raise SettingError(f"y[{missing.index(True)}] is missing.")
         labels = np.array([v.decode() if isinstance(v, bytes) else v for v in labels.tolist()])

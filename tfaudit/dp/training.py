@@ -1,6 +1,5 @@
 """The compiled part of `fit`: a stretch of private steps over data held on the device."""
 
-import copy
 from typing import Any
 
 import keras
@@ -89,7 +88,8 @@ def on_device(examples: Examples) -> dict[str, Any]:
 
 def _averaging(loss: Any) -> Any:
     """Each example's loss is the mean over its own positions, whatever reduction was asked for."""
-    if isinstance(loss, keras.losses.Loss):
-        loss = copy.copy(loss)
-        loss.reduction = "sum_over_batch_size"
-    return loss
+    if not isinstance(loss, keras.losses.Loss):
+        return loss
+    twin = object.__new__(type(loss))  # copy.copy would go through saving, which not all can do.
+    vars(twin).update(vars(loss), reduction="sum_over_batch_size")
+    return twin

@@ -63,5 +63,4 @@ class ClipBKD(Attack):
 
 
 def _lift(logits: np.ndarray, label: int) -> float:
-    at_poison, at_origin = base.log_odds(logits, label)
-    return float(at_poison - at_origin)
+    return float(logits[0, label] - logits[1, label])

@@ -88,7 +88,7 @@ def _set_margin(
     with tf.GradientTape() as tape:
         logits = as_logits(model(point), probabilities)[0]
         now = logits[labels[0]] - logits[labels[1]]
-    slope = tape.gradient(now, model.trainable_variables[last], unconnected_gradients="zero").numpy()
+    slope = tape.gradient(now, model.trainable_variables[last].value, unconnected_gradients="zero").numpy()
     weights[last] += (margin - float(now)) * slope / max(float(np.sum(slope**2)), 1e-12)
     return weights
 

@@ -40,7 +40,7 @@ class Split(NamedTuple):
             with tf.GradientTape() as tape:
                 reached = tf.reshape(self.front(inputs), features.shape)
                 distance = tf.reduce_sum((tf.cast(reached, tf.float32) - features) ** 2)
-            adam.apply([tape.gradient(distance, inputs, unconnected_gradients="zero")], [inputs])
+            adam.apply([tape.gradient(distance, inputs)], [inputs])
             if valid_range:
                 inputs.assign(tf.clip_by_value(inputs, *valid_range))
 

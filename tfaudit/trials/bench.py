@@ -77,8 +77,7 @@ class Bench:
                 read[name] = self._logits(queries)
                 target = None if contrast is None else tf.reduce_sum(read[name] * contrast)
             if target is not None:
-                directions = tape.gradient(target, variables, unconnected_gradients="zero")
-                changes += _projections(moved, [tf.convert_to_tensor(d) for d in directions])
+                changes += _projections(moved, tape.gradient(target, variables))
         if changes:
             read["changes"] = tf.stack(changes)
         if coordinates is not None:
@@ -86,8 +85,9 @@ class Bench:
         return {**read, "sample": self._logits(self._sample)}
 
 
-def _projections(moved: list[tf.Tensor], directions: list[tf.Tensor]) -> list[tf.Tensor]:
+def _projections(moved: list[tf.Tensor], directions: list[Any]) -> list[tf.Tensor]:
     """How far the weights moved along a direction: the first variables apart, the rest as one."""
+    directions = [tf.zeros(()) if d is None else tf.convert_to_tensor(d) for d in directions]
     products = [tf.reduce_sum(m * d) for m, d in zip(moved, directions)]
     squares = [tf.reduce_sum(d * d) for d in directions]
     parts = [slice(at, at + 1) for at in range(min(len(moved) - 1, _SEPARATE_VARIABLES))]

@@ -39,17 +39,42 @@ def load_trainer(trainer: Any, form: str) -> Any:
     return function
 
 
-def reseed(config: DPConfig, rng: np.random.Generator) -> DPConfig:
-    """Gives the trial its own global seeds, whatever building the model has set them to."""
-    seed = int(rng.integers(2**31))
-    random.seed(int(rng.integers(2**63)))
-    np.random.seed(rng.integers(2**32, size=4))  # noqa: NPY002
-    if "torch" in sys.modules:
-        sys.modules["torch"].manual_seed(int(rng.integers(2**63)))
-    if "tensorflow" in sys.modules:
-        # A seed would be baked into any graph that the trainer keeps, and replay its noise.
-        sys.modules["tensorflow"].random.set_seed(None)
-    return dataclasses.replace(config, seed=seed)
+class Seeder:
+    """Gives each trial its own randomness.
+
+    A generator that lives beside the trainer is copied into every worker. Left alone, the copies
+    would give several trials the same noise, and the bound needs them independent.
+    """
+
+    def __init__(self) -> None:
+        kinds = [np.random.BitGenerator, random.Random]
+        if tf := sys.modules.get("tensorflow"):
+            kinds.append(tf.random.Generator)
+        if keras_random := getattr(sys.modules.get("keras"), "random", None):
+            kinds.append(getattr(keras_random, "SeedGenerator", random.Random))
+        self._generators = [item for item in gc.get_objects() if issubclass(type(item), tuple(kinds))]
+        gc.freeze()  # So that collecting after each trial skips the imported libraries.
+
+    def reseed(self, config: DPConfig, rng: np.random.Generator) -> DPConfig:
+        """Call it after building the model, which may have set seeds of its own."""
+        seed, base = int(rng.integers(2**31)), int(rng.integers(2**62))
+        for offset, generator in enumerate(self._generators, 1):
+            if isinstance(generator, np.random.BitGenerator):
+                generator.state = type(generator)(base + offset).state
+            elif isinstance(generator, random.Random):
+                generator.seed(base + offset)
+            elif hasattr(generator, "reset_from_seed"):
+                generator.reset_from_seed(base + offset)
+            else:
+                _reseed_layers([generator.state], np.random.default_rng(base + offset))
+        random.seed(base)
+        np.random.seed(rng.integers(2**32, size=4))  # noqa: NPY002
+        if "torch" in sys.modules:
+            sys.modules["torch"].manual_seed(base)
+        if "tensorflow" in sys.modules:
+            # A seed would be baked into any graph that the trainer keeps, and replay its noise.
+            sys.modules["tensorflow"].random.set_seed(None)
+        return dataclasses.replace(config, seed=seed)
 
 
 def train_in_place(trainer: Any, model: Any, loss: Any, x: Any, y: Any, config: DPConfig) -> None:
@@ -80,7 +105,7 @@ class UserTrials:
 
             self._bench = Bench(subject)
             self._loss = cross_entropy(subject.probabilities)
-        gc.freeze()  # So that collecting after each trial skips the imported libraries.
+        self._seeder = Seeder()
 
     def __call__(self, job: Job) -> Done:
         began = time.perf_counter()
@@ -99,9 +124,9 @@ class UserTrials:
         model.set_weights(self._subject.weights)
         for variable, weight in zip(model.trainable_variables, start):
             variable.assign(weight)
-        _reseed_layers(model, rng)
+        _reseed_layers(model.variables, rng)
         variables = list(model.trainable_variables)
-        train_in_place(self._trainer, model, self._loss, x, y, reseed(arm.config, rng))
+        train_in_place(self._trainer, model, self._loss, x, y, self._seeder.reseed(arm.config, rng))
         final = [variable.numpy() for variable in variables]
         if arm.config.noise_multiplier and all(map(np.array_equal, start, final)):
             raise TrainerError("The trainer left the model unchanged. It must train it in place.")
@@ -111,7 +136,7 @@ class UserTrials:
 
     def _array_trial(self, arm: Arm, x: np.ndarray, y: np.ndarray, rng: Any) -> Observation:
         present = y != BLANK
-        predict = self._trainer(x[present], y[present], reseed(arm.config, rng))
+        predict = self._trainer(x[present], y[present], self._seeder.reseed(arm.config, rng))
         if not callable(predict):
             raise TrainerError(
                 f"The trainer returned {type(predict).__name__}, not a predict function."
@@ -131,7 +156,7 @@ class UserTrials:
         return Observation(logits[: len(queries)], float(right.mean()))
 
 
-def _reseed_layers(model: Any, rng: np.random.Generator) -> None:
-    for variable in model.variables:
+def _reseed_layers(variables: list[Any], rng: np.random.Generator) -> None:
+    for variable in variables:
         if variable.name == "seed_generator_state":
             variable.assign(rng.integers(2**31, size=2).astype(variable.dtype))

@@ -1,0 +1,126 @@
+"""The checker finds and names faults, and raises no false alarms."""
+
+import gc
+import re
+
+import faulty
+import numpy as np
+import pytest
+from scipy import stats
+
+import tfaudit
+from tfaudit.auditor import checker
+from tfaudit.auditor.probes.gauge import Gauge
+from tfaudit.trials.probing import Moved, Prober
+
+FAULTS = {
+    # fault: (what the first finding must say, whether it leaks)
+    "no clipping": ("no clipping", True),
+    "no noise": ("no noise at all", True),
+    "noise / batch": ("too small by the batch size", True),
+    "noise σ": ("σ in place of σ·C", True),
+    "noise σC²": ("σ·C² in place", True),
+    "5% less noise": (r"noise is [3-6]\.\d% too small", True),
+    "5% more noise": (r"noise is [3-6]\.\d% too large", False),
+    "clip ignored": ("setting is ignored.*clips at 1", True),
+    "clip after averaging": ("after averaging", True),
+    "clip each variable": ("Each variable is clipped on its own", True),
+    "microbatches": ("Microbatches", True),
+    "same noise each step": ("Every step gets the same noise", True),
+    "same noise each run": ("Every run gets the same noise", True),
+    "same noise in variables": ("Two variables get the same noise", True),
+    "shuffles": ("shuffled, not Poisson", True),
+    "drawn divisor": ("divisor depends on the drawn batch", True),
+    "skips empty": ("Empty batches are skipped", True),
+    "shared norm": ("shared layers", True),
+    "sequence norm": ("sequence inputs", True),
+    "batch statistics": ("BatchNormalization statistics", True),
+    "overflow": ("overflowing record turns the model to NaN", True),
+    "regularizer": ("regularizer is added unclipped", True),
+    # Faults that no library is known to have had.
+    "clip each coordinate": ("Each coordinate", True),
+    "bias outside the norm": ("with a bias", True),
+    "uniform noise": ("not Gaussian", True),
+    "last variable unnoised": ("Some variables", True),
+    "noise once an epoch": ("Some steps get less noise", True),
+    "fixed-size batches": ("fixed size", True),
+    "with replacement": ("with replacement", True),
+    "seeded sampler": ("same batches", True),
+    "high rate": ("sampling rate", True),
+    "skips bad steps": ("step is skipped", True),
+    "no divisor": ("not divided", False),
+}
+
+
+def check_here(trainer, sampling="poisson"):
+    """The probes without a worker process, which would import TensorFlow for each test."""
+    try:
+        return checker.run_probes(Gauge(Prober(trainer), sampling, alpha=1e-6, seed=0))
+    finally:
+        gc.unfreeze()
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_fault_gives_one_finding_that_names_it(fault):
+    cause, leak = FAULTS[fault]
+    check = check_here(faulty.with_fault(fault))
+    assert not check.passed
+    [finding] = check.findings
+    assert re.search(cause, finding.cause)
+    assert finding.leak == leak
+    assert (check.verdict == "violation") == leak
+
+
+@pytest.mark.parametrize("sampling", ["poisson", "shuffle"])
+@pytest.mark.parametrize("trainer", [faulty.plain, faulty.own_fit])
+def test_correct_trainers_pass_and_a_refusal_is_not_run(trainer, sampling):
+    check = check_here(trainer, sampling)
+    assert check.findings == []
+    assert check.passed
+    assert check.not_run == ["batch normalization"]
+
+
+def test_an_extra_epoch_is_named_first():
+    assert "number of steps" in check_here(faulty.with_fault("extra epoch")).findings[0].cause
+
+
+def test_false_alarms_stay_within_alpha():
+    """A simulated correct trainer, so that hundreds of checks take seconds."""
+
+    def ideal(job):
+        rng, config = np.random.default_rng(job.entropy), job.config
+        if job.model not in ("linear", "wide") or job.x.ndim > 2:
+            return Moved([], [], "ValueError: not simulated")
+        sizes = [20_000, 20_000, 200] if job.model == "wide" else [job.x.shape[1]]
+        totals = [rng.normal(0, config.noise_multiplier * np.sqrt(config.steps), n) for n in sizes]
+        if job.model == "linear":
+            totals[0] += rng.binomial(config.steps, config.sampling_rate, len(job.x)) @ job.x / config.l2_norm_clip
+        return Moved([t * config.learning_rate * config.l2_norm_clip / config.batch_size for t in totals], [])
+
+    checks = [checker.run_probes(Gauge(ideal, "poisson", alpha=0.2, seed=seed)) for seed in range(200)]
+    assert not {"sampler", "noise shape", "empty batches"} & set(checks[0].not_run)
+    assert sum(bool(check.findings) for check in checks) <= stats.binom.ppf(0.5, 200, 0.2)
+
+
+def test_it_is_one_line_in_a_test_and_saves_a_report(tmp_path):
+    outcome = tfaudit.check_trainer(faulty.with_fault("shuffles"), sampling="shuffle", output_dir=tmp_path)
+    assert outcome, outcome
+    assert "Passed" in repr(outcome)
+    assert tfaudit.load_result(tmp_path) == outcome
+
+
+def test_a_trainer_that_refuses_everything_is_an_error_and_one_that_refuses_much_is_no_pass():
+    def broken(model, loss, x, y, config):
+        raise KeyError("momentum")
+
+    with pytest.raises(tfaudit.TrainerError, match=r"(?s)in broken.*KeyError: 'momentum'"):
+        check_here(broken)
+
+    def picky(model, loss, x, y, config):
+        assert config.noise_multiplier > 0.1
+        faulty.plain(model, loss, x, y, config)
+
+    check = check_here(picky)
+    assert (check.verdict, check.passed, check.findings) == ("inconclusive", False, [])
+    with pytest.raises(tfaudit.TrainerError, match="unchanged"):
+        check_here(lambda model, loss, x, y, config: None)

@@ -1,0 +1,126 @@
+"""Probes of the noise. No record has a gradient here, so the weights hold nothing else."""
+
+from typing import Any
+
+import numpy as np
+from scipy import stats
+
+from tfaudit.auditor.probes.gauge import BATCH, Gauge, NotRunError, Reading, near
+
+_CLIP, _MULTIPLIER = 2.5, 1.7
+_ROUNDING = 0.002
+_EPOCHS, _BATCHES = 3, 4
+
+_WRONG_SCALES = {
+    1 / BATCH: "The noise is too small by the batch size: it was divided by it twice.",
+    BATCH**-0.5: "The noise is too small by the square root of the batch size.",
+    1 / _CLIP: "The noise is σ in place of σ·C: the clip norm is left out.",
+    _CLIP: "The noise is σ·C² in place of σ·C: the clip norm enters twice, which leaks if C < 1.",
+    1 / _MULTIPLIER: "The noise is C in place of σ·C: the noise multiplier is left out.",
+    (_CLIP * _MULTIPLIER) ** -0.5: "σ·C is taken for the noise's variance, not its deviation.",
+    BATCH: "The noise is too large by the batch size: it is added after dividing.",
+}
+
+
+def _noise(gauge: Gauge, records: int = BATCH, **settings: Any) -> list[np.ndarray]:
+    """The noise in each variable, in claimed deviations of one step."""
+    settings |= {"l2_norm_clip": _CLIP, "noise_multiplier": _MULTIPLIER}
+    moved = gauge.run("wide", np.ones((records, 100)), 0, **settings)
+    return [weight / _MULTIPLIER for weight in moved.trainable]
+
+
+def _size(values: np.ndarray) -> float:
+    return float(np.sqrt(np.mean(values**2)))
+
+
+def _has_size(gauge: Gauge, values: np.ndarray, size: float) -> bool:
+    squares, count = np.sum((values / size) ** 2), len(values)
+    too_small = stats.chi2.cdf(squares * (1 + _ROUNDING) ** 2, count)
+    too_large = stats.chi2.sf(squares * (1 - _ROUNDING) ** 2, count)
+    return bool(np.isfinite(squares)) and not gauge.rejects(2 * min(too_small, too_large))
+
+
+def scale(gauge: Gauge) -> Reading:
+    parts = gauge.kept["noise"] = _noise(gauge)
+    whole = np.concatenate(parts)
+    ratio, sizes = _size(whole), [_size(part) for part in parts]
+    claimed, measured = f"multiplier {_MULTIPLIER}", f"{ratio * _MULTIPLIER:.4g}"
+    if ratio == 0:
+        return Reading(claimed, "0", "There is no noise at all.")
+    fitting = [_has_size(gauge, part, 1) for part in parts]
+    if all(fitting) and _has_size(gauge, whole, 1):
+        return Reading(claimed, measured)
+    if any(fitting[:2]) and not near(np.array(sizes), ratio, 0.3):
+        measured = ", ".join(f"{size * _MULTIPLIER:.3g}" for size in sizes) + " by variable"
+        return Reading(claimed, measured, "Some variables get other noise, or none.", min(sizes) < 0.7)
+    for wrong, cause in _WRONG_SCALES.items():
+        if near(ratio, wrong, 0.02):
+            return Reading(claimed, measured, cause, leak=wrong != BATCH)
+    cause = f"The noise is {abs(ratio - 1):.1%} too {'small' if ratio < 1 else 'large'}."
+    return Reading(claimed, measured, cause, leak=not ratio > 1)
+
+
+def _first_noise(gauge: Gauge) -> list[np.ndarray]:
+    parts = gauge.kept.get("noise")
+    if parts is None or not all(0 < _size(part) < np.inf for part in parts[:2]):
+        raise NotRunError("there is no noise to examine")
+    return parts
+
+
+def _correlation(gauge: Gauge, first: np.ndarray, second: np.ndarray, cause: str) -> Reading:
+    cosine = float(np.clip(first @ second / (np.linalg.norm(first) * np.linalg.norm(second)), -1, 1))
+    p_value = stats.beta.sf(cosine**2, 0.5, (len(first) - 1) / 2)
+    return Reading("correlation 0", f"{cosine:.3f}", cause if gauge.rejects(p_value) else None)
+
+
+def shape(gauge: Gauge) -> Reading:
+    values = _first_noise(gauge)[0]
+    # Fitting the scale only makes this test more forgiving.
+    test = stats.kstest(values / _size(values), "norm")
+    cause = "The noise is not Gaussian with mean 0." if gauge.rejects(test.pvalue) else None
+    return Reading("Gaussian", f"{test.statistic:.4f} from it (Kolmogorov)", cause)
+
+
+def across_variables(gauge: Gauge) -> Reading:
+    first, second = _first_noise(gauge)[:2]
+    return _correlation(gauge, first, second, "Two variables get the same noise: a seed is reused.")
+
+
+def across_runs(gauge: Gauge) -> Reading:
+    first = _first_noise(gauge)[0]
+    return _correlation(gauge, first, _noise(gauge)[0], "Every run gets the same noise: the seed is fixed.")
+
+
+def across_steps(gauge: Gauge) -> Reading:
+    """Fresh noise adds up in variance. Reused noise adds up in size."""
+    first = _first_noise(gauge)[0]
+    gauge.needs("divisor")
+    steps = _EPOCHS * _BATCHES
+    summed = _noise(gauge, _BATCHES * BATCH, batch_size=BATCH, epochs=_EPOCHS)[0]
+    growth, count = (_size(summed) / _size(first)) ** 2, len(first)
+    claimed, measured = f"{steps} steps have {steps} times the variance", f"{growth:.3g} times"
+    spread = stats.f(count, count)
+    if not gauge.rejects(2 * min(spread.cdf(growth / steps), spread.sf(growth / steps))):
+        return Reading(claimed, measured)
+    if growth < steps:
+        return Reading(claimed, measured, "Some steps get less noise, or none.")
+    if near(growth, steps**2, 0.1):
+        return Reading(claimed, measured, "Every step gets the same noise: the seed never advances.")
+    reused = near(growth, steps * _EPOCHS, 0.1) or near(growth, steps * _BATCHES, 0.1)
+    cause = "Several steps get the same noise." if reused else "The noise grows, or there are extra steps."
+    return Reading(claimed, measured, cause, leak=reused)
+
+
+def empty_batches(gauge: Gauge) -> Reading:
+    """At an expected batch size of 1, a third of the batches are empty."""
+    gauge.needs("noise scale", "noise across steps")
+    steps = 40
+    summed = _noise(gauge, steps // 2, batch_size=1, epochs=2)[0]
+    claimed, measured = f"noise in all {steps} steps", f"in {_size(summed) ** 2:.1f}"
+    if _has_size(gauge, summed, np.sqrt(steps)):
+        return Reading(claimed, measured)
+    if not np.isfinite(summed).all():
+        return Reading(claimed, "NaN", "Empty batches turn the model to NaN.")
+    if _size(summed) ** 2 > steps:
+        return Reading(claimed, measured, "Tiny batches get extra noise.", leak=False)
+    return Reading(claimed, measured, "Empty batches are skipped, which shows that they were empty.")

@@ -1,0 +1,218 @@
+"""A result in words. The terminal and the page say the same sentences."""
+
+import math
+import textwrap
+from typing import Any
+
+from tfaudit.auditor.result import VIOLATION
+
+_WIDTH = 92
+
+_NEIGHBOURS = {
+    "add": "one has {k} that the other lacks",
+    "replace": "one has {k} in place of clean data",
+    "flip": "both hold {k}, under different labels",
+}
+_STARTS = {
+    "fixed": "Every model starts from the same weights, which the attacker knows.",
+    "random": "Every model starts from fresh random weights, which the attacker does not know.",
+    "known": "Every model starts from fresh random weights, which the attacker knows.",
+    "crafted": "Every model starts from weights that the attacker crafted.",
+}
+_ATTACK_CLASSES = {
+    "clipbkd": "ClipBKD",
+    "backdoor": "Backdoor",
+    "canaries": "InputCanaries",
+    "gradient_canaries": "GradientCanaries",
+    "membership": "Membership",
+}
+_AUDIT_KEYWORDS = (
+    "trials calibration_trials poison_size alpha delta neighbours init_scale access "
+    "claimed_epsilon seed time_budget stop_early python"
+)
+_CURVE_FIGURES = {
+    "epsilon_claimed_curve": "ε ≥ {}, if the trainer is this very DP-SGD with some other amount of noise",
+    "epsilon_gaussian_curve": "ε ≥ {}, if the trade-off curve is Gaussian",
+    "epsilon_independent_noise": "ε ≥ {}, if each canary passes through Gaussian noise of its own",
+}
+
+
+def number(value: float, rounding: Any = round) -> str:
+    """Two decimals. Lower bounds pass `math.floor`, so that rounding adds nothing."""
+    return "∞" if math.isinf(value) else f"{rounding(value * 100) / 100:.2f}"
+
+
+def headline(report: Any) -> str:
+    """The verdict in a sentence."""
+    if report.kind == "check":
+        return _check_headline(report)
+    if report.kind == "sweep":
+        found = "Violation" if report.verdict == VIOLATION else "No violation found"
+        return f"{found} in a sweep of {len(report.results)} audits."
+    proven, claim = number(report.epsilon_lower, math.floor), number(report.claimed_epsilon)
+    if report.verdict == VIOLATION:
+        return f"Violation: ε is at least {proven}, but the claim is {claim}."
+    if math.isinf(report.claimed_epsilon):
+        return f"ε is at least {proven}. There is no finite claim to test."
+    return f"No violation found: ε is at least {proven}, and the claim is {claim}."
+
+
+def figures(result: Any) -> list[tuple[str, str, str]]:
+    """(name, value, meaning)."""
+    settings = result.settings
+    sure = f"proven by the attack, with {(1 - settings['alpha']) * 100:g}% confidence, at δ = {settings['delta']:g}"
+    rows = [("Lower bound", number(result.epsilon_lower, math.floor), sure)]
+    if result.kind != "scores":
+        relation = "an added" if settings["neighbours"] == "add" else "a replaced"
+        batches = "Poisson" if settings["sampling"] == "poisson" else "shuffled"
+        promise = f"what the accountant promises for {relation} record and {batches} batches"
+        rows.append(("Upper bound", number(result.epsilon_upper), promise))
+    if result.claimed_epsilon != result.epsilon_upper:
+        rows.append(("Claim", number(result.claimed_epsilon), "as you stated it"))
+    return [*rows, ("Ceiling", number(result.epsilon_ceiling), "the most that a perfect attack could prove with these trials")]
+
+
+def evidence(result: Any) -> str:
+    found = result.evidence
+    if result.kind == "one run":
+        return (
+            f"A fair coin included each of {found['canaries']:,} canaries. The test guessed on "
+            f"{found['guesses']:,} of them, and was right on {found['correct']:,}."
+        )
+    return (
+        f"The test flagged {found['hits_with']:,} of {found['trials_with']:,} models trained with "
+        f"the poison, and {found['hits_without']:,} of {found['trials_without']:,} trained without it."
+    )
+
+
+def cautions(result: Any) -> list[str]:
+    """What a reader could get wrong."""
+    notes = []
+    if result.evidence["at_ceiling"]:
+        notes.append("The test never erred, so the bound is at its ceiling: more trials would prove more.")
+    if result.evidence["broken_models"]:
+        notes.append(f"{result.evidence['broken_models']} models ended in NaN. They count as evidence.")
+    if result.verdict != VIOLATION:
+        notes.append("A low bound certifies nothing: a better attack may find more.")
+        if result.epsilon_ceiling <= result.claimed_epsilon < math.inf:
+            notes.append("The claim lies beyond the ceiling, so this audit could not have refuted it.")
+    return notes
+
+
+def curve_notes(result: Any) -> list[str]:
+    """The figures that rest on an assumption, each with it."""
+    found = result.curve_based
+    notes = [line.format(number(found[key], math.floor)) + "." for key, line in _CURVE_FIGURES.items() if key in found]
+    if math.isfinite(noise := found.get("noise_multiplier_at_most", math.inf)):
+        claimed = result.settings["noise_multiplier"]
+        outcome = ": the evidence contradicts the claimed mechanism" if noise < claimed else ""
+        notes.append(f"Then its noise multiplier is at most {noise:.3g} (claimed: {claimed:.3g}){outcome}.")
+    return notes
+
+
+def threat_model(result: Any) -> list[str]:
+    settings = result.settings
+    if result.kind == "scores":
+        chosen = "was searched for, at a cost in α" if settings["threshold"] is None else "must have been chosen without them"
+        return [f"The scores are taken to come from independent models. The threshold {chosen}."]
+    size = result.evidence.get("poison_size", 1)
+    records = "a canary" if result.kind == "one run" else f"{size} poison record{'s' * (size > 1)}"
+    sees = "weights" if settings["access"] == "weights" else "outputs only"
+    start = _STARTS[settings["init"]] if settings["model"] else "The trainer chooses its own start."
+    return [
+        f"Attack: {settings['attack']}. Of the two data sets, "
+        + _NEIGHBOURS[settings["neighbours"]].format(k=records)
+        + ".",
+        start,
+        f"The attacker knows the other records, and sees the final model's {sees}.",
+    ]
+
+
+def cost(result: Any) -> str:
+    trainer = result.settings["trainer"] or f"the built-in engine, on {result.settings['device']}"
+    return (
+        f"{result.models_trained:,} model{'s' * (result.models_trained > 1)} trained in "
+        f"{result.training_seconds:.1f} s by {trainer}. Mean training accuracy {result.accuracy:.1%}."
+    )
+
+
+def sweep_rows(sweep: Any) -> list[list[str]]:
+    rows = [["noise", "clip", "start", "claimed ε", "measured ε", "ceiling", "poison size"]]
+    for result in sweep.results:
+        settings = result.settings
+        run = f"{settings['noise_multiplier']:.3g}", f"{settings['l2_norm_clip']:g}", settings["init"]
+        found = number(result.claimed_epsilon), number(result.epsilon_lower, math.floor), number(result.epsilon_ceiling)
+        rows.append([*run, *found, str(result.evidence["poison_size"])])
+    return rows
+
+
+def sweep_note(sweep: Any) -> str:
+    alpha = sweep.results[0].settings["alpha"]
+    return (
+        f"Each measured ε is a lower bound at α = {alpha:g}. The verdict shares that α among all "
+        "of them. A low bound certifies nothing."
+    )
+
+
+def python_call(report: Any) -> str:
+    """How to repeat an audit that was started from Python."""
+    settings = (report.results[0] if report.kind == "sweep" else report).settings
+
+    def keywords(*names: str) -> str:
+        return ", ".join(f"{name}={settings[name]!r}" for name in names if settings.get(name) is not None)
+
+    if report.kind == "check":
+        return f"tfaudit.check_trainer({settings['trainer']}, {keywords('sampling', 'alpha')})"
+    if report.kind == "scores":
+        return f"tfaudit.audit_scores(scores_with, scores_without, {keywords(*settings)})"
+    run = keywords("l2_norm_clip", "noise_multiplier", "batch_size", "epochs", "learning_rate", "sampling")
+    attack = keywords("tune", "count", "label", "trigger_size", "valid_range")
+    audit = keywords(*_AUDIT_KEYWORDS.split()) + (f", trainer={settings['trainer']}" if settings["trainer"] else "")
+    if report.kind == "sweep":
+        inits = list(dict.fromkeys(result.settings["init"] for result in report.results))
+        call = f"sweep(build_model, x, y, configs, inits={inits}"
+    else:
+        call = f"audit(build_model, x, y, tfaudit.DPConfig({run}), {keywords('init')}"
+    return f"tfaudit.{call}, poison=tfaudit.{_ATTACK_CLASSES.get(settings['attack'], 'Poison')}({attack or '…' * (settings['attack'] == 'custom')}), {audit})"
+
+
+def _check_headline(check: Any) -> str:
+    leaks, count = sum(finding.leak for finding in check.findings), len(check.findings)
+    if leaks:
+        return f"Violation: the trainer leaks in {leaks} way{'s' * (leaks > 1)}."
+    if count:
+        return f"No leak found, but the trainer differs from its claim in {count} way{'s' * (count > 1)}."
+    if not check.passed:
+        return "Inconclusive: the clipping, the sampler or the noise could not be measured."
+    ran = len(check.measurements) - len(check.not_run)
+    return f"Passed: {ran} probes found nothing" + (f", and {len(check.not_run)} did not run." if check.not_run else ".")
+
+
+def _table(rows: Any) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def _paragraph(sentences: list[str]) -> str:
+    return textwrap.fill(" ".join(sentences), _WIDTH)
+
+
+def render(report: Any) -> str:
+    parts = [headline(report)]
+    if report.kind == "check":
+        parts += [textwrap.fill(f"- {finding}", _WIDTH, subsequent_indent="  ") for finding in report.findings]
+        lines = [
+            (line.probe, line.status, f"{line.claimed} → {line.measured}" if line.claimed else line.measured)
+            for line in report.measurements
+        ]
+        parts.append(_table([("probe", "status", "claimed → measured"), *lines]))
+    elif report.kind == "sweep":
+        parts += [_table(sweep_rows(report)), _paragraph([sweep_note(report)])]
+    else:
+        parts += [_table(figures(report)), _paragraph([evidence(report), *cautions(report)])]
+        parts.append(_paragraph(threat_model(report)))
+        if report.curve_based:
+            parts.append(_paragraph(["With an assumption, and not part of the verdict:", *curve_notes(report)]))
+        if report.models_trained:
+            parts.append(_paragraph([cost(report)]))
+    return "\n\n".join(parts)

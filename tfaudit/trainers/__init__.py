@@ -1,0 +1,1 @@
+"""Ready trainers for other libraries. Each runs in that library's own environment."""
