@@ -14,7 +14,7 @@ from tfaudit.trials.jobs import Subject
 from tfaudit.trials.user import UserTrials
 
 _WORKER_BYTES = 2**30
-_WORTH_STARTING_WORKERS = 12.0  # Seconds of training. Each has to import TensorFlow.
+_WORTH_STARTING_WORKERS = 20.0  # Seconds of training. Each has to import TensorFlow.
 
 
 def open_pool(
