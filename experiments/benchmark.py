@@ -19,8 +19,15 @@ from peers import workloads
 
 import tfaudit
 
-MODES = {"tf_privacy": ("fast", "fast xla", "vectorized", "vectorized xla"), "opacus": ("ghost", "hooks", "ew")}
-RUNS = {"lr": (6000, 24, 400), "fnn": (6000, 24, 150), "cnn": (5000, 4, 20)}  # Records, epochs, trials.
+MODES = {
+    "tf_privacy": ("fast", "fast xla", "vectorized", "vectorized xla"),
+    "opacus": ("ghost", "hooks", "ew"),
+}
+RUNS = {
+    "lr": (6000, 24, 400),
+    "fnn": (6000, 24, 150),
+    "cnn": (5000, 4, 20),
+}  # Records, epochs, trials.
 HOPELESS = 4  # A mode this many times behind its library's best is not tried again on that model.
 
 
@@ -28,10 +35,15 @@ class Peer:
     def __init__(self, name, python, processes):
         self.name, self.label = name, f"{processes} processes" if processes > 1 else "1 process"
         threads = str(os.cpu_count() // processes)
-        limits = dict.fromkeys(("OMP_NUM_THREADS", "TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS"), threads)
+        limits = dict.fromkeys(
+            ("OMP_NUM_THREADS", "TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS"), threads
+        )
         command = [python, pathlib.Path(__file__).parent / "peers" / f"time_{name}.py"]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
-        self.processes = [subprocess.Popen(command, text=True, env=os.environ | limits, **pipes) for _ in range(processes)]
+        self.processes = [
+            subprocess.Popen(command, text=True, env=os.environ | limits, **pipes)
+            for _ in range(processes)
+        ]
 
     def ask(self, **request):
         for process in self.processes:
@@ -50,7 +62,11 @@ def best_peer(peers, model, batch, seconds, dropped):
     for peer in peers:
         modes = [mode for mode in MODES[peer.name] if (peer.name, model, mode) not in dropped]
         rates = {mode: peer.rate(model, batch, mode, seconds) for mode in modes}
-        dropped |= {(peer.name, model, mode) for mode in modes if HOPELESS * rates[mode] < max(rates.values())}
+        dropped |= {
+            (peer.name, model, mode)
+            for mode in modes
+            if HOPELESS * rates[mode] < max(rates.values())
+        }
         mode = max(rates, key=rates.get)
         found[peer.name] = max(found.get(peer.name, (0,)), (rates[mode], f"{mode}, {peer.label}"))
     for name, (rate, how) in found.items():
@@ -65,7 +81,11 @@ def peak_memory(work, others):
     def watch():
         while not done.wait(0.5):
             family = [psutil.Process(), *psutil.Process().children(recursive=True)]
-            ours = [p.as_dict(["memory_info"])["memory_info"] for p in family if p.pid not in others and p.is_running()]
+            ours = [
+                p.as_dict(["memory_info"])["memory_info"]
+                for p in family
+                if p.pid not in others and p.is_running()
+            ]
             peak[0] = max(peak[0], sum(memory.rss for memory in ours if memory))
 
     threading.Thread(target=watch, daemon=True).start()
@@ -84,10 +104,15 @@ def time_trials(flags, peers):
         x, y = workloads.data(model, records)
         build = tfaudit.model_builder(model, x.shape[1:], workloads.CLASSES[model])
         options = {"trials": flags.trials or trials, "calibration_trials": 4, "poison_size": 1}
-        audit = functools.partial(tfaudit.audit, build, x, y, config, poison=tfaudit.ClipBKD(tune=False), **options)
+        audit = functools.partial(
+            tfaudit.audit, build, x, y, config, poison=tfaudit.ClipBKD(tune=False), **options
+        )
         result, memory = peak_memory(audit, others)
         ours = result.models_trained / result.training_seconds
-        print(f"  tfaudit {ours:.2f} models/s, best peer {peer:.2f}: {ours / peer:.1f} times; peak {memory:.2f} GB", flush=True)
+        print(
+            f"  tfaudit {ours:.2f} models/s, best peer {peer:.2f}: {ours / peer:.1f} times; peak {memory:.2f} GB",
+            flush=True,
+        )
 
 
 def fit_rate(model, batch, seconds, private):
@@ -117,8 +142,13 @@ def time_fit(flags, peers):
         for batch in (64, 1024):
             print(f"{model}, batch {batch}")
             peer = best_peer(peers, model, batch, flags.seconds, dropped)
-            plain, ours = (fit_rate(model, batch, flags.seconds, private) for private in (False, True))
-            print(f"  {'plain Keras':12} {plain:9.2f} steps/s\n  {'tfaudit':12} {ours:9.2f} steps/s  {ours / peer:.1f} times", flush=True)
+            plain, ours = (
+                fit_rate(model, batch, flags.seconds, private) for private in (False, True)
+            )
+            print(
+                f"  {'plain Keras':12} {plain:9.2f} steps/s\n  {'tfaudit':12} {ours:9.2f} steps/s  {ours / peer:.1f} times",
+                flush=True,
+            )
 
 
 def main():

@@ -8,7 +8,12 @@ import paper_settings as paper
 import tfaudit
 
 CLIPS = (0.5, 1, 2)
-STARTS = {"fixed": ("fixed", 1), "half": ("random", 0.5), "glorot": ("random", 1), "double": ("random", 2)}
+STARTS = {
+    "fixed": ("fixed", 1),
+    "half": ("random", 0.5),
+    "glorot": ("random", 1),
+    "double": ("random", 2),
+}
 PAPER = {
     1: ((0.13, 0.15, 0.13), (0.13, 0.17, 0.13), (0.06, 0.12, 0.09), (0.01, 0.06, 0.08)),
     2: ((0.33, 0.37, 0.28), (0.27, 0.33, 0.39), (0.10, 0.17, 0.27), (0.01, 0.06, 0.17)),
@@ -32,7 +37,9 @@ def main():
         init, scale = STARTS[start]
         run = paper.config("fashion_mnist", level, float(clip))
         poison = tfaudit.ClipBKD(tune=False)
-        result = paper.audit_cell(flags, name, build, data, run, poison, init=init, init_scale=scale)
+        result = paper.audit_cell(
+            flags, name, build, data, run, poison, init=init, init_scale=scale
+        )
         paper.show(name, result, PAPER[level][list(STARTS).index(start)][CLIPS.index(clip)])
 
 

@@ -31,7 +31,9 @@ def _batches(count, config, fault, rng):
             elif config.sampling == "shuffle" or fault == "shuffles":
                 yield order[step * size : (step + 1) * size]
             else:
-                yield np.flatnonzero(rng.random(count) < size / count * (1.3 if fault == "high rate" else 1))
+                yield np.flatnonzero(
+                    rng.random(count) < size / count * (1.3 if fault == "high rate" else 1)
+                )
 
 
 def _clipped_sum(parts, model, x, clip, fault):
@@ -56,9 +58,15 @@ def _clipped_sum(parts, model, x, clip, fault):
         groups = np.array_split(gradients, -(-len(x) // 4))
         return sum(clipped(group.mean(0)[None])[0] * len(group) for group in groups)
     if fault == "bias outside the norm":
-        kernels = [p for p, v in zip(parts, model.trainable_variables, strict=True) if v.name != "bias"]
+        kernels = [
+            p for p, v in zip(parts, model.trainable_variables, strict=True) if v.name != "bias"
+        ]
         return clipped(gradients, norms=np.linalg.norm(np.hstack(kernels), axis=1)).sum(0)
-    if x.ndim == 3 and "Conv1D" not in kinds and fault == ("shared norm" if "Add" in kinds else "sequence norm"):
+    if (
+        x.ndim == 3
+        and "Conv1D" not in kinds
+        and fault == ("shared norm" if "Add" in kinds else "sequence norm")
+    ):
         return clipped(gradients, norms=np.sqrt((x**2).sum((1, 2)))).sum(0)
     if fault == "skips bad steps" and not np.isfinite(gradients).all():
         return gradients[0] * 0 if np.isfinite(gradients[0]).all() else np.zeros(gradients.shape[1])
@@ -103,7 +111,10 @@ def plain(model, loss, x, y, config, fault=None):
             value += 0 if fault == "regularizer" else sum(model.losses)
         return [tf.reshape(tf.convert_to_tensor(g), [-1]) for g in tape.gradient(value, variables)]
 
-    @tf.function(input_signature=[tf.TensorSpec((None, *a.shape[1:]), a.dtype) for a in (x, y)], autograph=False)
+    @tf.function(
+        input_signature=[tf.TensorSpec((None, *a.shape[1:]), a.dtype) for a in (x, y)],
+        autograph=False,
+    )
     def per_example(xs, ys):
         return tf.map_fn(one, (xs, ys), fn_output_signature=[tf.float32] * len(sizes))
 
@@ -119,9 +130,15 @@ def plain(model, loss, x, y, config, fault=None):
             with tf.GradientTape() as tape:
                 model(x[rows], training=True)
                 penalty = tf.constant(0.0) + sum(model.losses)
-            extra = tape.gradient(penalty, [v.value for v in variables], unconnected_gradients="zero")
-            total += np.concatenate([np.ravel(g) for g in extra]) * len(rows)
-        divisor = {"drawn divisor": max(len(rows), 1), "no divisor": 1}.get(fault, config.batch_size)
+            extra = tape.gradient(
+                penalty, [v.value for v in variables], unconnected_gradients="zero"
+            )
+            total += (
+                np.concatenate([np.ravel(g) for g in extra]) * len(rows) * (fault == "regularizer")
+            )
+        divisor = {"drawn divisor": max(len(rows), 1), "no divisor": 1}.get(
+            fault, config.batch_size
+        )
         for variable, part in zip(variables, np.split(total, np.cumsum(sizes)), strict=False):
             variable.assign_sub((config.learning_rate * part / divisor).reshape(variable.shape))
 

@@ -15,11 +15,15 @@ def clipped_sum_by_loop(model, loss, x, y, clip, weights=None):
     """One tape for each example."""
     total = 0
     for row in range(len(tf.nest.flatten(x)[0])):
-        xs, ys = tf.nest.map_structure(lambda part, row=row: tf.constant(part[row : row + 1]), (x, y))
+        xs, ys = tf.nest.map_structure(
+            lambda part, row=row: tf.constant(part[row : row + 1]), (x, y)
+        )
         with tf.GradientTape() as tape:
             value = tf.reduce_mean(loss(ys, model(xs, training=True)))
             value = value * (1 if weights is None else weights[row]) + sum(model.losses)
-        parts = tape.gradient(value, [v.value for v in model.trainable_variables], unconnected_gradients="zero")
+        parts = tape.gradient(
+            value, [v.value for v in model.trainable_variables], unconnected_gradients="zero"
+        )
         gradient = np.concatenate([np.ravel(tf.convert_to_tensor(part)) for part in parts])
         total = total + gradient.astype(float) * min(1, clip / max(np.linalg.norm(gradient), 1e-30))
     return total

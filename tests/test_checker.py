@@ -94,16 +94,26 @@ def test_false_alarms_stay_within_alpha():
         sizes = [20_000, 20_000, 200] if job.model == "wide" else [job.x.shape[1]]
         totals = [rng.normal(0, config.noise_multiplier * np.sqrt(config.steps), n) for n in sizes]
         if job.model == "linear":
-            totals[0] += rng.binomial(config.steps, config.sampling_rate, len(job.x)) @ job.x / config.l2_norm_clip
-        return Moved([t * config.learning_rate * config.l2_norm_clip / config.batch_size for t in totals], [])
+            totals[0] += (
+                rng.binomial(config.steps, config.sampling_rate, len(job.x))
+                @ job.x
+                / config.l2_norm_clip
+            )
+        return Moved(
+            [t * config.learning_rate * config.l2_norm_clip / config.batch_size for t in totals], []
+        )
 
-    checks = [checker.run_probes(Gauge(ideal, "poisson", alpha=0.2, seed=seed)) for seed in range(200)]
+    checks = [
+        checker.run_probes(Gauge(ideal, "poisson", alpha=0.2, seed=seed)) for seed in range(200)
+    ]
     assert not {"sampler", "noise shape", "empty batches"} & set(checks[0].not_run)
     assert sum(bool(check.findings) for check in checks) <= stats.binom.ppf(0.5, 200, 0.2)
 
 
 def test_it_is_one_line_in_a_test_and_saves_a_report(tmp_path):
-    outcome = tfaudit.check_trainer(faulty.with_fault("shuffles"), sampling="shuffle", output_dir=tmp_path)
+    outcome = tfaudit.check_trainer(
+        faulty.with_fault("shuffles"), sampling="shuffle", output_dir=tmp_path
+    )
     assert outcome, outcome
     assert "Passed" in repr(outcome)
     assert tfaudit.load_result(tmp_path) == outcome

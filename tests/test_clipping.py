@@ -10,7 +10,11 @@ from oracles import assert_close, clipped_sum_by_fit, clipped_sum_by_loop, flat,
 import tfaudit
 from tfaudit.dp import forms, per_example
 
-MODES = {"eager": {"run_eagerly": True}, "graph": {"jit_compile": False}, "xla": {"jit_compile": True}}
+MODES = {
+    "eager": {"run_eagerly": True},
+    "graph": {"jit_compile": False},
+    "xla": {"jit_compile": True},
+}
 MSE = keras.losses.mean_squared_error
 
 
@@ -57,7 +61,9 @@ def random_architecture(seed):
         lambda h: Gate()(h),
     ]
     kind = seed % 3
-    x = [rng.normal(size=(5, 11, 10, 2)), rng.normal(size=(5, 7, 4)), rng.integers(6, size=(5, 7))][kind]
+    x = [rng.normal(size=(5, 11, 10, 2)), rng.normal(size=(5, 7, 4)), rng.integers(6, size=(5, 7))][
+        kind
+    ]
     inputs = keras.Input(x.shape[1:], dtype="int32" if kind == 2 else "float32")
     h = layers.Embedding(pick(6, 50), 4)(inputs) if kind == 2 else inputs
     blocks = sequence_blocks if kind else image_blocks
@@ -143,7 +149,11 @@ AWKWARD = {
     "gru both ways": (SEQUENCES, lambda: [layers.Bidirectional(layers.GRU(2))]),
     "masked pooling": (
         TOKENS,
-        lambda: [layers.Embedding(9, 3, mask_zero=True), layers.Dense(3), layers.GlobalAveragePooling1D()],
+        lambda: [
+            layers.Embedding(9, 3, mask_zero=True),
+            layers.Dense(3),
+            layers.GlobalAveragePooling1D(),
+        ],
     ),
     "time distributed": (SEQUENCES, lambda: [layers.TimeDistributed(layers.Dense(2))]),
     "tied embedding": (TOKENS, lambda: [TiedEmbedding()]),
@@ -213,7 +223,9 @@ def test_fast_rules_hold_no_per_example_matrix():
     h = layers.Conv1D(64, 3)(h)
     model = keras.Model(inputs, layers.Dense(50)(layers.Flatten()(h)))
     weights = [tf.constant(v.numpy()) for v in model.trainable_variables]
-    found = per_example.example_gradients(model, model, weights, tf.ones((3, 8), "int32"), tf.zeros((3, 0, 2)))
+    found = per_example.example_gradients(
+        model, model, weights, tf.ones((3, 8), "int32"), tf.zeros((3, 0, 2))
+    )
     for variable, form in zip(model.trainable_variables, found, strict=True):
         assert isinstance(form, forms.Explicit) == (variable.name == "bias")
 

@@ -29,11 +29,15 @@ CROSS_ENTROPY = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
 
 def mlp(**options):
     keras.utils.set_random_seed(0)
-    return keras.Sequential([keras.Input((4,)), layers.Dense(8, "tanh", **options), layers.Dense(3, **options)])
+    return keras.Sequential(
+        [keras.Input((4,)), layers.Dense(8, "tanh", **options), layers.Dense(3, **options)]
+    )
 
 
 def custom_step(model, optimizer, x, y, batch_size, loss=keras.losses.mean_squared_error):
-    tfaudit.private_step(model, optimizer, lambda x, y: loss(y, model(x)), (x, y), batch_size=batch_size)
+    tfaudit.private_step(
+        model, optimizer, lambda x, y: loss(y, model(x)), (x, y), batch_size=batch_size
+    )
 
 
 def sgd(clip=1.0, noise=0.0, rate=1.0):
@@ -96,9 +100,13 @@ def test_a_private_model_takes_no_other_optimizer_or_batches():
 def test_noise_has_the_right_size_and_is_fresh_across_steps_epochs_and_variables(xla):
     inputs = keras.Input((10_000,))
     model = keras.Model(inputs, linear(10_000)(inputs) + linear(10_000)(inputs))
-    wrapped = private(model, clip=0.3, noise=2.0, optimizer=keras.optimizers.SGD(0.5), seed=1, jit_compile=xla)
+    wrapped = private(
+        model, clip=0.3, noise=2.0, optimizer=keras.optimizers.SGD(0.5), seed=1, jit_compile=xla
+    )
     watcher = Weights()
-    wrapped.fit(np.zeros((8, 10_000)), np.zeros(8), batch_size=4, epochs=2, callbacks=[watcher], verbose=0)
+    wrapped.fit(
+        np.zeros((8, 10_000)), np.zeros(8), batch_size=4, epochs=2, callbacks=[watcher], verbose=0
+    )
     draws = np.diff(watcher.seen, axis=0).reshape(8, 10_000)
     np.testing.assert_allclose(draws.std(1), 0.5 * 2.0 * 0.3 / 4, rtol=0.03)
     assert np.abs(np.corrcoef(draws) - np.eye(8)).max() < 0.045
@@ -119,7 +127,9 @@ def test_a_custom_loop_draws_fresh_noise_at_each_call():
 def seeded_run(noise, seed=None):
     keras.utils.set_random_seed(0)
     model = linear(64)
-    private(model, minus_output, noise=noise, seed=seed).fit(np.eye(64), np.zeros(64), batch_size=16, verbose=0)
+    private(model, minus_output, noise=noise, seed=seed).fit(
+        np.eye(64), np.zeros(64), batch_size=16, verbose=0
+    )
     return flat(model)
 
 
@@ -201,7 +211,9 @@ def test_a_layer_that_remembers_its_inputs_is_refused(plain_variable):
     class Remembers(layers.Layer):
         def build(self, shape):
             weight = {"shape": (), "trainable": False, "initializer": "zeros", "name": "last"}
-            self.last = tf.Variable(0.0, trainable=False) if plain_variable else self.add_weight(**weight)
+            self.last = (
+                tf.Variable(0.0, trainable=False) if plain_variable else self.add_weight(**weight)
+            )
 
         def call(self, x, training=False):
             if training:
@@ -223,7 +235,9 @@ def test_stateful_layers_and_own_train_steps_are_refused():
 
     with pytest.raises(SettingError, match="Own defines its own train_step"):
         tfaudit.make_private(Own())
-    stateful = keras.Sequential([keras.Input((3, 2), batch_size=4), layers.LSTM(2, stateful=True, name="rnn")])
+    stateful = keras.Sequential(
+        [keras.Input((3, 2), batch_size=4), layers.LSTM(2, stateful=True, name="rnn")]
+    )
     with pytest.raises(SettingError, match="rnn is stateful"):
         tfaudit.make_private(stateful)
 
@@ -232,7 +246,11 @@ def test_any_form_of_a_loss_gives_the_same_update():
     model, y = mlp(), RNG.normal(size=(10, 3)).astype("float32")
     expected = clipped_sum_by_loop(model, keras.losses.mean_squared_error, X, y, 2.0)
     reductions = ["sum", "sum_over_batch_size", "mean_with_sample_weight", None]
-    for loss in ["mse", lambda a, b: (a - b) ** 2, *(keras.losses.MeanSquaredError(r) for r in reductions)]:
+    for loss in [
+        "mse",
+        lambda a, b: (a - b) ** 2,
+        *(keras.losses.MeanSquaredError(r) for r in reductions),
+    ]:
         assert_close(clipped_sum_by_fit(model, loss, X, y, 2.0), expected)
 
 
@@ -255,7 +273,9 @@ def test_fit_draws_poisson_batches_divides_by_the_expected_size_and_traces_once(
     wrapped, watcher = private(linear(100), loss, seed=0), Weights()
     wrapped.fit(np.eye(100), np.zeros(100), batch_size=10, verbose=0)
     traces.clear()
-    wrapped.fit(np.eye(100), np.zeros(100), batch_size=10, epochs=100, callbacks=[watcher], verbose=0)
+    wrapped.fit(
+        np.eye(100), np.zeros(100), batch_size=10, epochs=100, callbacks=[watcher], verbose=0
+    )
     uses = np.diff(watcher.seen, axis=0) * 10
     assert np.isin(uses.round(2), (0, 1)).all()
     assert uses.sum(1).mean() == pytest.approx(10, abs=0.3)
@@ -296,7 +316,9 @@ def test_without_clipping_or_noise_it_is_plain_adam_with_its_schedule_and_regula
         return keras.optimizers.Adam(keras.optimizers.schedules.ExponentialDecay(0.1, 2, 0.5))
 
     ours, plain = (mlp(kernel_regularizer=keras.regularizers.L2(0.1)) for _ in range(2))
-    private(ours, CROSS_ENTROPY, clip=1e6, optimizer=adam()).fit(X, Y, batch_size=10, epochs=6, verbose=0)
+    private(ours, CROSS_ENTROPY, clip=1e6, optimizer=adam()).fit(
+        X, Y, batch_size=10, epochs=6, verbose=0
+    )
     plain.compile(adam(), CROSS_ENTROPY)
     plain.fit(X, Y, batch_size=10, epochs=6, verbose=0)
     np.testing.assert_allclose(flat(ours), flat(plain), atol=1e-5)
@@ -329,7 +351,9 @@ def test_two_replicas_give_the_sum_and_the_noise_of_one(tmp_path, request):
 def test_a_target_epsilon_counts_what_was_spent_before(sampling):
     wrapped = private(mlp(), CROSS_ENTROPY, noise=None)
     for target in (0.1, 1, 8, 50):
-        wrapped.fit(X, Y, batch_size=3, epochs=2, target_epsilon=target, sampling=sampling, verbose=0)
+        wrapped.fit(
+            X, Y, batch_size=3, epochs=2, target_epsilon=target, sampling=sampling, verbose=0
+        )
         assert 0.98 * target < wrapped.epsilon() <= target
     with pytest.raises(SettingError, match="spent already"):
         wrapped.fit(X, Y, target_epsilon=2)
@@ -382,12 +406,19 @@ def test_several_inputs_and_outputs_from_dicts_and_datasets():
     losses, shares = {"kind": CROSS_ENTROPY, "size": "mse"}, {"kind": 1.0, "size": 3.0}
     assert_close(clipped_sum_by_fit(model, losses, x, y, 2.0, loss_weights=shares), expected)
     before, start = model.get_weights(), flat(model)
-    records, wrapped = tf.data.Dataset.from_tensor_slices((x, y)), private(model, losses, 2.0, loss_weights=shares)
+    records, wrapped = (
+        tf.data.Dataset.from_tensor_slices((x, y)),
+        private(model, losses, 2.0, loss_weights=shares),
+    )
     for dataset in (records, records.shuffle(10).batch(3)):
         model.set_weights(before)
         wrapped.fit(dataset, batch_size=10, verbose=0)
         assert_close((start - flat(model)) * 10, expected)
-    assert set(wrapped.evaluate(x, y, return_dict=True, verbose=0)) == {"loss", "kind_loss", "size_loss"}
+    assert set(wrapped.evaluate(x, y, return_dict=True, verbose=0)) == {
+        "loss",
+        "kind_loss",
+        "size_loss",
+    }
     for repeated in (records.repeat(), records.repeat(2).batch(5)):
         with pytest.raises(SettingError, match="repeats its records"):
             wrapped.fit(repeated)

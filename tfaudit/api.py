@@ -75,7 +75,9 @@ def sweep(
     """A paired audit of each config from each start. They share data, poisons and compiled code."""
     common = Settings.of(settings)
     if isinstance(poison, OneRunAttack) or "init" in settings or not configs or not inits:
-        raise SettingError("A sweep takes a paired attack, some configs, and its starts as inits=[…].")
+        raise SettingError(
+            "A sweep takes a paired attack, some configs, and its starts as inits=[…]."
+        )
     cells = []
     for config, init in dict.fromkeys(itertools.product(map(_checked, configs), inits)):
         name = f"noise{config.noise_multiplier:.4g}-clip{config.l2_norm_clip:g}-{init}"
@@ -83,7 +85,9 @@ def sweep(
         folder = common.output_dir and pathlib.Path(common.output_dir, name)
         cells.append((config, dataclasses.replace(common, init=init, output_dir=folder)))
     require_free_folder(common.output_dir, "sweep")
-    return _saved(Sweep(_run(build_model, x, y, cells, poison, progress, command), command), common.output_dir)
+    return _saved(
+        Sweep(_run(build_model, x, y, cells, poison, progress, command), command), common.output_dir
+    )
 
 
 def _checked(config: Any) -> DPConfig:
@@ -109,11 +113,17 @@ def _run(
     records, results = to_records(x, y), []
     for config, _ in cells:
         _checked(config).for_records(len(records.x))
-    with contextlib.closing(Session(resolve_builder(build_model, first.python), records, first)) as session:
+    with contextlib.closing(
+        Session(resolve_builder(build_model, first.python), records, first)
+    ) as session:
         for config, settings in cells:
-            with contextlib.closing(Progress() if progress is False else Bar(bool(progress))) as listener:
+            with contextlib.closing(
+                Progress() if progress is False else Bar(bool(progress))
+            ) as listener:
                 findings = session.audit(config, attack, settings, listener, began)
-            results.append(_saved(Result(**{**vars(findings), "command": command}), settings.output_dir))
+            results.append(
+                _saved(Result(**{**vars(findings), "command": command}), settings.output_dir)
+            )
             began = time.monotonic()
     return results
 
@@ -154,7 +164,9 @@ def check_trainer(
     with contextlib.closing(pools.Workers(setup, 1, python, trial_timeout)) as pool:
         check = checker.run_probes(Gauge(lambda job: list(pool.run([job]))[-1][1], sampling, alpha))
     settings = {"trainer": functions.label(trainer), "sampling": sampling, "alpha": alpha}
-    return _saved(Outcome(check.measurements, check.findings, settings, command=command), output_dir)
+    return _saved(
+        Outcome(check.measurements, check.findings, settings, command=command), output_dir
+    )
 
 
 def audit_scores(
@@ -171,5 +183,7 @@ def audit_scores(
 ) -> Result:
     """`epsilon_lower_bound`, with a verdict on `claimed_epsilon` and a report."""
     require_free_folder(output_dir, "scores")
-    findings = scores.audit_scores(scores_with, scores_without, alpha, delta, group_size, threshold, claimed_epsilon)
+    findings = scores.audit_scores(
+        scores_with, scores_without, alpha, delta, group_size, threshold, claimed_epsilon
+    )
     return _saved(Result(**{**vars(findings), "command": command}), output_dir)

@@ -20,7 +20,9 @@ from tfaudit.errors import SettingError, TfauditError
 EXIT_STATUS = {"no violation found": 0, "violation": 3}
 
 
-def run(module: str, about: str | None, values: flags.FlagValues, work: Callable[[str], Any]) -> NoReturn:
+def run(
+    module: str, about: str | None, values: flags.FlagValues, work: Callable[[str], Any]
+) -> NoReturn:
     """Parses the flags, and prints what `work(command)` returns."""
     if {"-h", "--help", "-help", "--helpfull"} & set(sys.argv[1:]):
         print(_help(module, about, values))
@@ -63,13 +65,17 @@ def numbers(values: flags.FlagValues, name: str, kind: type = float) -> list[Any
         return [kind(part) for part in given]
     except ValueError:
         what = "whole numbers" if kind is int else "numbers"
-        raise SettingError(f"--{name} takes {what} with commas between, not {','.join(given)!r}.") from None
+        raise SettingError(
+            f"--{name} takes {what} with commas between, not {','.join(given)!r}."
+        ) from None
 
 
 def default_folder(label: str, *identity: Any) -> str:
     """The same settings get the same folder, so that a repeated command resumes."""
     stem = "".join(c if c.isalnum() else "_" for c in os.path.basename(label))[:40]
-    return os.path.join("tfaudit-results", f"{stem}-{hashlib.sha256(repr(identity).encode()).hexdigest()[:8]}")
+    return os.path.join(
+        "tfaudit-results", f"{stem}-{hashlib.sha256(repr(identity).encode()).hexdigest()[:8]}"
+    )
 
 
 def import_tensorflow_quietly() -> None:

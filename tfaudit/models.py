@@ -46,7 +46,9 @@ def build_model(kind: str, input_shape: tuple[int, ...], classes: int, frozen: s
         stack += [
             layers.Conv2D(16, 8, 2, "same", activation="tanh", **start),
             layers.MaxPooling2D(2, 1),
-            layers.Conv2D(32, 4, 2 if large else 1, "valid" if large else "same", activation="tanh", **start),
+            layers.Conv2D(
+                32, 4, 2 if large else 1, "valid" if large else "same", activation="tanh", **start
+            ),
             layers.MaxPooling2D(2, 1),
         ]
     stack.append(layers.Flatten())

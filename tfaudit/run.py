@@ -32,17 +32,34 @@ _define("list", "classes", None, "The classes to keep, by name or number. By def
 _define("integer", "train_size", None, "Records to keep. By default 6,000 from TFDS, else all.")
 _define("string", "label_column", None, "The column of a file that holds the labels.")
 
-_define("string", "model", "lr", "lr, fnn, cnn, FILE.keras or FILE.py:FUNCTION; none for a trainer that takes arrays.")
-_define("string", "frozen", None, "Frozen layers in front of lr, fnn or cnn: pretrained, or FILE.keras.")
+_define(
+    "string",
+    "model",
+    "lr",
+    "lr, fnn, cnn, FILE.keras or FILE.py:FUNCTION; none for a trainer that takes arrays.",
+)
+_define(
+    "string", "frozen", None, "Frozen layers in front of lr, fnn or cnn: pretrained, or FILE.keras."
+)
 _define("list", "init", "fixed", "The start: fixed, random, known or crafted.")
 _define("float", "init_scale", 1.0, "Multiplies the random starting weights.")
 
 _define("integer", "epochs", 24, "Passes over the data.")
-_define("integer", "batch_size", None, "The expected batch size. By default 250, or a quarter of fewer than 1,000 records.")
+_define(
+    "integer",
+    "batch_size",
+    None,
+    "The expected batch size. By default 250, or a quarter of fewer than 1,000 records.",
+)
 _define("float", "learning_rate", 0.15, "The rate of plain SGD.")
 _define("list", "l2_norm_clip", "1", "The bound on each example's gradient.")
 _define("list", "noise_multiplier", None, "The noise, in clip norms.")
-_define("list", "epsilon", None, f"Sets the noise to give this ε. With neither flag, {_DEFAULT_EPSILON:g}.")
+_define(
+    "list",
+    "epsilon",
+    None,
+    f"Sets the noise to give this ε. With neither flag, {_DEFAULT_EPSILON:g}.",
+)
 _define("float", "delta", 1e-5, "The δ of both bounds.")
 _define("enum", "sampling", "poisson", SAMPLERS, "How batches are drawn.")
 
@@ -54,21 +71,48 @@ _define("list", "valid_range", None, "LOW,HIGH that a poison's values stay withi
 _define("enum", "neighbours", "add", NEIGHBOURS, "How the two data sets differ.")
 _define("enum", "access", "weights", ("weights", "outputs"), "What the test sees of a model.")
 _define("integer", "trials", None, "Models a side in the bound. By default 500.")
-_define("integer", "calibration_trials", None, "Models a side and size on which all choices are made.")
+_define(
+    "integer", "calibration_trials", None, "Models a side and size on which all choices are made."
+)
 _define("float", "alpha", 0.05, "The chance that the lower bound is wrong.")
-_define("float", "claimed_epsilon", None, "The claim, for these neighbours. By default the accountant's.")
+_define(
+    "float",
+    "claimed_epsilon",
+    None,
+    "The claim, for these neighbours. By default the accountant's.",
+)
 _define("float", "time_budget", None, "Seconds for the audit. It runs as many trials as fit.")
 _define("boolean", "stop_early", False, "Stop once a violation is proven.")
 _define("integer", "seed", 0, "All randomness of the audit derives from it.")
 
-_define("string", "trainer", None, "FILE.py:FUNCTION or tf_privacy:NAME. By default the built-in engine.")
+_define(
+    "string",
+    "trainer",
+    None,
+    "FILE.py:FUNCTION or tf_privacy:NAME. By default the built-in engine.",
+)
 _define("string", "python", None, "The interpreter that runs the trainer.")
-_define("integer", "workers", None, "Processes that train. By default one for each core, where that pays.")
+_define(
+    "integer",
+    "workers",
+    None,
+    "Processes that train. By default one for each core, where that pays.",
+)
 _define("float", "trial_timeout", None, "Seconds after which a trainer counts as hung.")
 _define("string", "ray_address", None, "The Ray cluster that trains.")
 
-_define("string", "output_dir", None, "Gets the trials, result.json and report.html. By default under tfaudit-results/.")
-_define("boolean", "include_records", False, "Let the report show a poison made from one of your records.")
+_define(
+    "string",
+    "output_dir",
+    None,
+    "Gets the trials, result.json and report.html. By default under tfaudit-results/.",
+)
+_define(
+    "boolean",
+    "include_records",
+    False,
+    "Let the report show a poison made from one of your records.",
+)
 
 
 def _attack() -> Any:
@@ -89,25 +133,42 @@ def _runs() -> list[tuple[DPConfig, float | None]]:
         raise SettingError("Give --noise_multiplier or --epsilon, not both.")
     for epsilon in epsilons:
         require_number("epsilon", epsilon)
-    levels = [(noise, None) for noise in noises] or [(1.0, e) for e in epsilons or [_DEFAULT_EPSILON]]
+    levels = [(noise, None) for noise in noises] or [
+        (1.0, e) for e in epsilons or [_DEFAULT_EPSILON]
+    ]
     batch_size = 250 if FLAGS.batch_size is None else FLAGS.batch_size
     return [
-        (DPConfig(clip, noise, batch_size, FLAGS.epochs, FLAGS.learning_rate, FLAGS.sampling), epsilon)
-        for (noise, epsilon), clip in itertools.product(levels, cli.numbers(FLAGS, "l2_norm_clip") or [1.0])
+        (
+            DPConfig(clip, noise, batch_size, FLAGS.epochs, FLAGS.learning_rate, FLAGS.sampling),
+            epsilon,
+        )
+        for (noise, epsilon), clip in itertools.product(
+            levels, cli.numbers(FLAGS, "l2_norm_clip") or [1.0]
+        )
     ]
 
 
 def _sized(config: DPConfig, epsilon: float | None, records: int) -> DPConfig:
     if FLAGS.batch_size is None:
-        config = dataclasses.replace(config, batch_size=min(config.batch_size, max(records // 4, 1)))
+        config = dataclasses.replace(
+            config, batch_size=min(config.batch_size, max(records // 4, 1))
+        )
     config = config.for_records(records)
-    return tfaudit.calibrate_noise(config, epsilon, FLAGS.delta, FLAGS.neighbours) if epsilon else config
+    return (
+        tfaudit.calibrate_noise(config, epsilon, FLAGS.delta, FLAGS.neighbours)
+        if epsilon
+        else config
+    )
 
 
 def _model(data: Any) -> Any:
     if FLAGS.model not in MODELS:
         return None if FLAGS.model == "none" else FLAGS.model
-    frozen = tfaudit.pretrained_layers(FLAGS.data_dir, verbose=True) if FLAGS.frozen == "pretrained" else FLAGS.frozen
+    frozen = (
+        tfaudit.pretrained_layers(FLAGS.data_dir, verbose=True)
+        if FLAGS.frozen == "pretrained"
+        else FLAGS.frozen
+    )
     return tfaudit.model_builder(FLAGS.model, data.x.shape[1:], len(data.classes), frozen)
 
 
@@ -136,10 +197,18 @@ def audit(command: str) -> Any:
     inits = settings.pop("init") or ["fixed"]
     for init in inits:
         Settings(**settings, init=init)
-    if FLAGS.model not in (*MODELS, "none") and not FLAGS.model.endswith(".keras") and ".py:" not in FLAGS.model:
-        raise SettingError(f"--model must be lr, fnn, cnn, FILE.keras or FILE.py:FUNCTION, not {FLAGS.model!r}.")
+    if (
+        FLAGS.model not in (*MODELS, "none")
+        and not FLAGS.model.endswith(".keras")
+        and ".py:" not in FLAGS.model
+    ):
+        raise SettingError(
+            f"--model must be lr, fnn, cnn, FILE.keras or FILE.py:FUNCTION, not {FLAGS.model!r}."
+        )
     if FLAGS.frozen and FLAGS.model not in MODELS:
-        raise SettingError("--frozen goes in front of lr, fnn or cnn. Freeze your own model's layers in it.")
+        raise SettingError(
+            "--frozen goes in front of lr, fnn or cnn. Freeze your own model's layers in it."
+        )
     attack = _attack()
 
     cli.import_tensorflow_quietly()
@@ -148,8 +217,15 @@ def audit(command: str) -> Any:
     configs = [_sized(*run, len(data.x)) for run in runs]
     _announce(data, configs)
     fixed = {name: value for name, value in given.items() if name not in FREE_SETTINGS}
-    FLAGS.output_dir = FLAGS.output_dir or cli.default_folder(FLAGS.dataset, fixed, FLAGS.trainer, FLAGS.python)
-    settings |= {"output_dir": FLAGS.output_dir, "poison": attack, "progress": True, "command": command}
+    FLAGS.output_dir = FLAGS.output_dir or cli.default_folder(
+        FLAGS.dataset, fixed, FLAGS.trainer, FLAGS.python
+    )
+    settings |= {
+        "output_dir": FLAGS.output_dir,
+        "poison": attack,
+        "progress": True,
+        "command": command,
+    }
     if len(configs) * len(inits) > 1:
         report: Any = tfaudit.sweep(_model(data), data, None, configs, inits=inits, **settings)
     else:

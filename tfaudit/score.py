@@ -17,8 +17,12 @@ flags.DEFINE_string("scores", None, "The file of scores.", FLAGS)
 flags.DEFINE_float("claimed_epsilon", None, "The claim to test.", flag_values=FLAGS)
 flags.DEFINE_float("alpha", 0.05, "The chance that the bound is wrong.", flag_values=FLAGS)
 flags.DEFINE_float("delta", 1e-5, "The δ of the claim.", flag_values=FLAGS)
-flags.DEFINE_integer("group_size", 1, "In how many records the data sets differ.", flag_values=FLAGS)
-flags.DEFINE_float("threshold", None, "One that was chosen without these scores.", flag_values=FLAGS)
+flags.DEFINE_integer(
+    "group_size", 1, "In how many records the data sets differ.", flag_values=FLAGS
+)
+flags.DEFINE_float(
+    "threshold", None, "One that was chosen without these scores.", flag_values=FLAGS
+)
 flags.DEFINE_string("output_dir", None, "Gets result.json and report.html.", FLAGS)
 
 

@@ -29,14 +29,25 @@ def torch_model(name):
     if name == "cifar":
         layers = []
         for before, after in itertools.pairwise((3, *workloads.CIFAR_FILTERS)):
-            layers += [nn.Conv2d(before, after, 3, padding=1), nn.GroupNorm(8, after), nn.ReLU(), nn.MaxPool2d(2)]
-        return nn.Sequential(*layers, nn.Flatten(), nn.Linear(2048, 128), nn.ReLU(), nn.Linear(128, 10))
+            layers += [
+                nn.Conv2d(before, after, 3, padding=1),
+                nn.GroupNorm(8, after),
+                nn.ReLU(),
+                nn.MaxPool2d(2),
+            ]
+        return nn.Sequential(
+            *layers, nn.Flatten(), nn.Linear(2048, 128), nn.ReLU(), nn.Linear(128, 10)
+        )
     if name == "cnn":
         first = nn.Conv2d(1, 16, 8, 2, padding=3), nn.Tanh(), nn.MaxPool2d(2, 1)
         second = nn.Conv2d(16, 32, 4, 2), nn.Tanh(), nn.MaxPool2d(2, 1)
-        return nn.Sequential(*first, *second, nn.Flatten(), nn.Linear(512, 32), nn.Tanh(), nn.Linear(32, 10))
+        return nn.Sequential(
+            *first, *second, nn.Flatten(), nn.Linear(512, 32), nn.Tanh(), nn.Linear(32, 10)
+        )
     layers = [nn.Flatten()]
-    for before, after in itertools.pairwise((784, *workloads.HIDDEN[name], workloads.CLASSES[name])):
+    for before, after in itertools.pairwise(
+        (784, *workloads.HIDDEN[name], workloads.CLASSES[name])
+    ):
         layers += [nn.Linear(before, after), nn.ReLU()]
     return nn.Sequential(*layers[:-1])
 

@@ -8,7 +8,13 @@ import time
 import numpy as np
 
 VOCABULARY, LENGTH, WIDTH, HEADS = 10_000, 64, 64, 4
-SHAPES = {"lr": (28, 28, 1), "fnn": (28, 28, 1), "mlp": (28, 28, 1), "cnn": (28, 28, 1), "cifar": (32, 32, 3)}
+SHAPES = {
+    "lr": (28, 28, 1),
+    "fnn": (28, 28, 1),
+    "mlp": (28, 28, 1),
+    "cnn": (28, 28, 1),
+    "cifar": (32, 32, 3),
+}
 CLASSES = {"lr": 2, "fnn": 2, "mlp": 10, "cnn": 10, "cifar": 10, "text": 2}
 HIDDEN = {"lr": (), "fnn": (32,), "mlp": (256, 256)}
 CIFAR_FILTERS = (32, 64, 128)
@@ -28,10 +34,14 @@ def keras_model(name):
     import keras
     from keras import layers
 
-    h = inputs = keras.Input((LENGTH,), dtype="int32") if name == "text" else keras.Input(SHAPES[name])
+    h = inputs = (
+        keras.Input((LENGTH,), dtype="int32") if name == "text" else keras.Input(SHAPES[name])
+    )
     if name == "text":
         h = layers.Embedding(VOCABULARY, WIDTH)(h)
-        h = layers.LayerNormalization()(layers.Add()([h, layers.MultiHeadAttention(HEADS, WIDTH // HEADS)(h, h)]))
+        h = layers.LayerNormalization()(
+            layers.Add()([h, layers.MultiHeadAttention(HEADS, WIDTH // HEADS)(h, h)])
+        )
         h = layers.Dense(WIDTH, "relu")(layers.GlobalAveragePooling1D()(h))
     elif name == "cifar":
         for filters in CIFAR_FILTERS:

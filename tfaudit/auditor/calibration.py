@@ -31,7 +31,7 @@ class Scorer(NamedTuple):
         used = self.weights != 0
         with np.errstate(invalid="ignore", over="ignore"):
             scores = features[:, used] @ self.weights[used]
-        return np.where(np.isnan(scores), self.broken, scores)
+        return np.where(np.isnan(scores) | np.isnan(features).any(1), self.broken, scores)
 
 
 def fit_scorer(samples: Sequence[Sample], fit: bool) -> Scorer:
@@ -41,7 +41,9 @@ def fit_scorer(samples: Sequence[Sample], fit: bool) -> Scorer:
     """
     sides = [[side[np.isfinite(side).all(1)] for side in sample[1:]] for sample in samples]
     weights = np.eye(1, samples[0].without.shape[1])[0]
-    usable = [(s.size, a, b) for s, (a, b) in zip(samples, sides, strict=True) if min(len(a), len(b)) > 1]
+    usable = [
+        (s.size, a, b) for s, (a, b) in zip(samples, sides, strict=True) if min(len(a), len(b)) > 1
+    ]
     if fit and usable:
         shift = sum(size * (a.mean(0) - b.mean(0)) for size, a, b in usable)
         residuals = np.concatenate([side - side.mean(0) for _, *both in usable for side in both])
@@ -79,7 +81,9 @@ def best_threshold(
     if not len(finite):
         finite = np.zeros(1)
     between = np.quantile(finite, np.linspace(0, 1, min(2 * len(finite) - 1, _THRESHOLDS)))
-    thresholds = np.unique([*between, *np.linspace(finite[0], finite[-1], _THRESHOLDS), finite[0] - 1])
+    thresholds = np.unique(
+        [*between, *np.linspace(finite[0], finite[-1], _THRESHOLDS), finite[0] - 1]
+    )
     error = np.hypot(*(_spread(s)[1] / np.sqrt(len(s)) for s in (scores_with, scores_without)))
     hits_with = look.trials * _hit_rates(scores_with - 2 * cautious * error, thresholds)
     hits_without = look.trials * _hit_rates(scores_without, thresholds)

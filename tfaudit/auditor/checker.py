@@ -83,9 +83,13 @@ def run_probes(gauge: Gauge) -> Check:
         if cause is None:
             gauge.passed.add(name)
         else:
-            findings.append(Finding(name, cause, f"Claimed: {claimed}. Measured: {measured}.", bool(leak)))
+            findings.append(
+                Finding(name, cause, f"Claimed: {claimed}. Measured: {measured}.", bool(leak))
+            )
         status = "ok" if cause is None else "leak" if leak else "differs"
         measurements.append(Measurement(name, status, claimed, measured))
     if tracebacks and not gauge.passed and not findings:
-        raise TrainerError(f"The trainer raised an error on every probe. The first:\n{tracebacks[0].rstrip()}")
+        raise TrainerError(
+            f"The trainer raised an error on every probe. The first:\n{tracebacks[0].rstrip()}"
+        )
     return Check(measurements, findings)

@@ -15,7 +15,9 @@ from tfaudit.trials.lab import Lab, Request
 _SCORES_KEPT = 10_000
 
 
-def _bound(attack: OneRunAttack, correct: np.ndarray, settings: Settings) -> tuple[float, one_run.Guesses]:
+def _bound(
+    attack: OneRunAttack, correct: np.ndarray, settings: Settings
+) -> tuple[float, one_run.Guesses]:
     if not attack.guesses_all:
         return one_run.best_steinke_epsilon(correct, settings.alpha, settings.delta)
     guesses = one_run.Guesses(len(correct), len(correct), int(correct.sum()))
@@ -36,7 +38,9 @@ def audit_one_run(
     lab.progress.say(f"With {total:,} canaries, a perfect attack would prove ε ≥ {ceiling:.2f}.")
     lab.progress.expect(attack.runs)
 
-    coins = np.random.default_rng([settings.seed, *b"coins"]).random((attack.runs, flock.count)) < 0.5
+    coins = (
+        np.random.default_rng([settings.seed, *b"coins"]).random((attack.runs, flock.count)) < 0.5
+    )
     requests = [
         Request(
             make_arm(f"run/{run}", *flock.include(thrown)),
@@ -55,8 +59,12 @@ def audit_one_run(
         correct = one_run.correct_by_confidence(scores, included)
         shifts = {"epsilon_gaussian_curve": one_run.best_mahloujifar_shift(correct, settings.alpha)}
         if isinstance(attack, GradientCanaries):  # Only these are sure to have noise of their own.
-            shifts["epsilon_independent_noise"] = one_run.independent_noise_shift(correct, settings.alpha)
-        curve_based = {name: curves.gaussian_epsilon(mu, settings.delta) for name, mu in shifts.items()}
+            shifts["epsilon_independent_noise"] = one_run.independent_noise_shift(
+                correct, settings.alpha
+            )
+        curve_based = {
+            name: curves.gaussian_epsilon(mu, settings.delta) for name, mu in shifts.items()
+        }
     epsilon, guesses = _bound(attack, correct, settings)
     return Findings(
         kind="one run",

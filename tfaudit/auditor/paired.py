@@ -38,9 +38,13 @@ def announce(settings: Settings, claim: float) -> str:
     """What the audit can show at best, said before it starts."""
     size, trials = settings.poison_size[0], settings.trials or DEFAULT_TRIALS
     may_stop = settings.stop_early or settings.time_budget is not None
-    ceiling = plan_looks(trials, settings.alpha, may_stop=may_stop)[-1].ceiling(settings.delta, size)
+    ceiling = plan_looks(trials, settings.alpha, may_stop=may_stop)[-1].ceiling(
+        settings.delta, size
+    )
     text = f"With {trials:,} trials a side, a perfect attack would prove ε ≥ {ceiling:.2f}."
-    needed = None if math.isinf(claim) else trials_to_refute(claim, settings.alpha, settings.delta, size)
+    needed = (
+        None if math.isinf(claim) else trials_to_refute(claim, settings.alpha, settings.delta, size)
+    )
     if needed is None:
         return f"{text} No number of trials can refute the claim ε = {claim:.3g}."
     return f"{text} Refuting the claim ε = {claim:.3g} takes at least {needed:,}."
@@ -82,7 +86,9 @@ class PairedAudit:
         sizes = size, self.settings.poison_size[0] if shared else size
         return [
             Request(
-                self.make_arm(f"{phase}/{index}/{name}/{k}", candidate, candidate.sides(k, neighbours)[side]),
+                self.make_arm(
+                    f"{phase}/{index}/{name}/{k}", candidate, candidate.sides(k, neighbours)[side]
+                ),
                 count,
                 functools.partial(_features, candidate, self.fit),
             )
@@ -92,7 +98,10 @@ class PairedAudit:
     def _samples(self, pairs: list[tuple[int, int]], count: int) -> list[calibration.Sample]:
         requests = [r for pair in pairs for r in self._requests("calibration", *pair, count)]
         rows = [table[:, :-1] for table in self.lab.observe(requests, self.deadline)]
-        return [calibration.Sample(size, *rows[2 * at : 2 * at + 2]) for at, (_, size) in enumerate(pairs)]
+        return [
+            calibration.Sample(size, *rows[2 * at : 2 * at + 2])
+            for at, (_, size) in enumerate(pairs)
+        ]
 
     def _kept_test(self) -> Test:
         """Once trials are counted, the choices stand: choosing again would be a second look."""
@@ -100,7 +109,9 @@ class PairedAudit:
         if kept := self.lab.store.note("test"):
             index, size, (weights, broken), *thresholds = kept
             return Test(index, size, calibration.Scorer(np.array(weights), broken), *thresholds)
-        self.lab.store.set_note("test", test._replace(scorer=(test.scorer.weights.tolist(), test.scorer.broken)))
+        self.lab.store.set_note(
+            "test", test._replace(scorer=(test.scorer.weights.tolist(), test.scorer.broken))
+        )
         return test
 
     def _calibrate(self) -> Test:
@@ -109,7 +120,9 @@ class PairedAudit:
         tuning = max(count // _TUNING_SHARE, min(count, 8)) if len(self.candidates) > 1 else 0
         arms = 2 * len(sizes) if settings.neighbours == "flip" else len(sizes) + 1
         models = 2 * tuning * (len(self.candidates) - 1) + arms * count
-        self.lab.progress.expect(self.lab.models_used + models + 2 * (settings.trials or look.trials))
+        self.lab.progress.expect(
+            self.lab.models_used + models + 2 * (settings.trials or look.trials)
+        )
 
         index = 0
         if tuning:  # At a larger size, where few trials tell candidates apart.
@@ -130,7 +143,9 @@ class PairedAudit:
 
         # Where no size promises anything, the largest has the best chance.
         winner = max(samples, key=lambda sample: (best(sample, cautious=True)[0], sample.size))
-        return Test(index, winner.size, scorer, best(winner)[1], best(winner, curves.gaussian_shift)[1])
+        return Test(
+            index, winner.size, scorer, best(winner)[1], best(winner, curves.gaussian_shift)[1]
+        )
 
     def _calibration_plan(self) -> tuple[Look, int]:
         """The look that choices aim at, and the trials for them. Kept, so that they never change."""
@@ -154,7 +169,13 @@ class PairedAudit:
     def _count(self, test: Test) -> list[Look]:
         """Runs the counted trials. Returns the looks taken, those of earlier runs included."""
         settings, store = self.settings, self.lab.store
-        request = repr((settings.trials or (settings.time_budget is None and DEFAULT_TRIALS), settings.time_budget, settings.stop_early))
+        request = repr(
+            (
+                settings.trials or (settings.time_budget is None and DEFAULT_TRIALS),
+                settings.time_budget,
+                settings.stop_early,
+            )
+        )
         plans: dict[str, list[Any]] = store.note("plans", {})
         taken = [Look(*look) for look in store.note("looks", [])]
         # A plan of which no look was taken has spent nothing.
@@ -163,7 +184,9 @@ class PairedAudit:
             timed = settings.time_budget is not None
             trials = self._affordable(share=0.9) if timed else settings.trials or DEFAULT_TRIALS
             may_stop = timed or settings.stop_early
-            plans[request] = plan_looks(trials, settings.alpha, may_stop=may_stop, earlier_requests=len(plans))
+            plans[request] = plan_looks(
+                trials, settings.alpha, may_stop=may_stop, earlier_requests=len(plans)
+            )
         store.set_note("plans", plans)
         plan = [Look(*look) for look in plans[request]]
         self.lab.progress.expect(self.lab.models_used + 2 * plan[-1].trials)
@@ -195,7 +218,9 @@ class PairedAudit:
         with_, without, accuracy = self._scores(test, looks[-1].trials)
 
         def counts(threshold: float) -> list[lower.Counts]:
-            return [lower.count_hits(with_[:n], without[:n], threshold, alpha) for n, alpha in looks]
+            return [
+                lower.count_hits(with_[:n], without[:n], threshold, alpha) for n, alpha in looks
+            ]
 
         best = max(reversed(counts(test.threshold)), key=lambda c: c.epsilon(delta, test.size))
         rates = max((c.rates() for c in counts(test.curve_threshold)), key=curves.gaussian_shift)
@@ -208,7 +233,9 @@ class PairedAudit:
             kind="paired",
             epsilon_lower=best.epsilon(delta, test.size),
             epsilon_upper=upper.epsilon_upper_bound(self.config, delta, neighbours),
-            epsilon_ceiling=max(look.ceiling(delta, self.settings.poison_size[0]) for look in looks),
+            epsilon_ceiling=max(
+                look.ceiling(delta, self.settings.poison_size[0]) for look in looks
+            ),
             claimed_epsilon=self.claim,
             evidence={
                 **best._asdict(),

@@ -21,7 +21,9 @@ def audit_scores(
 ) -> Findings:
     if claimed_epsilon is not None:
         require_number("claimed_epsilon", claimed_epsilon, zero=True)
-    epsilon = lower.epsilon_lower_bound(scores_with, scores_without, alpha, delta, group_size, threshold)
+    epsilon = lower.epsilon_lower_bound(
+        scores_with, scores_without, alpha, delta, group_size, threshold
+    )
     with_, without = np.asarray(scores_with, float), np.asarray(scores_without, float)
     perfect = np.ones(len(with_)), np.zeros(len(without))
     used = threshold
@@ -33,7 +35,9 @@ def audit_scores(
         kind="scores",
         epsilon_lower=epsilon,
         epsilon_upper=math.inf,
-        epsilon_ceiling=lower.epsilon_lower_bound(*perfect, alpha, delta, group_size, None if threshold is None else 0.5),
+        epsilon_ceiling=lower.epsilon_lower_bound(
+            *perfect, alpha, delta, group_size, None if threshold is None else 0.5
+        ),
         claimed_epsilon=math.inf if claimed_epsilon is None else claimed_epsilon,
         evidence={
             **counts._asdict(),

@@ -24,7 +24,6 @@ from tfaudit.trials.pools import Pool
 from tfaudit.trials.store import Store
 
 
-
 class Session:
     def __init__(self, build_model: Any, records: Records, settings: Settings) -> None:
         self._records, self._build_model = records, build_model
@@ -49,7 +48,9 @@ class Session:
             claim = upper.epsilon_upper_bound(config, settings.delta, settings.neighbours)
         folder = pathlib.Path(settings.output_dir).expanduser() if settings.output_dir else None
         described = self._describe(config, attack, settings)
-        with contextlib.closing(Store(folder, self._identity(described, attack, settings))) as store:
+        with contextlib.closing(
+            Store(folder, self._identity(described, attack, settings))
+        ) as store:
             if self._pool is None:
                 self._pool = self._open_pool(config, attack, settings)
             lab = Lab(self._pool, store, settings.seed, progress)
@@ -57,7 +58,9 @@ class Session:
             if isinstance(attack, OneRunAttack):
                 findings = staging.one_run(attack, claim)
             else:
-                may_show = self._records.public or settings.include_records or not attack.shows_records
+                may_show = (
+                    self._records.public or settings.include_records or not attack.shows_records
+                )
                 findings = staging.paired(attack, claim, began, may_show)
             return dataclasses.replace(
                 findings,
@@ -70,18 +73,24 @@ class Session:
         """The settings as they apply to this attack and this trainer."""
         if self._build_model is None:
             if settings.init != "fixed" or settings.init_scale != 1:
-                raise SettingError("A trainer that takes arrays chooses its own start: leave init out.")
+                raise SettingError(
+                    "A trainer that takes arrays chooses its own start: leave init out."
+                )
             if settings.neighbours == "add" and config.sampling == "shuffle":
                 raise SettingError(
                     "Under shuffling, add needs records whose loss is 0, which a trainer that "
                     "takes arrays cannot be given. Use neighbours=replace."
                 )
             settings = dataclasses.replace(settings, access="outputs")
-        if isinstance(attack, GradientCanaries) and (settings.trainer or settings.access != "weights"):
+        if isinstance(attack, GradientCanaries) and (
+            settings.trainer or settings.access != "weights"
+        ):
             raise SettingError("Gradient canaries need the built-in trainer and access=weights.")
         if isinstance(attack, OneRunAttack):
             if settings.time_budget or settings.stop_early:
-                raise SettingError("time_budget and stop_early are for paired audits, not for one run.")
+                raise SettingError(
+                    "time_budget and stop_early are for paired audits, not for one run."
+                )
             if settings.init == "crafted" and not isinstance(attack, GradientCanaries):
                 raise SettingError(f"There is no crafted start for the {attack.name} attack.")
             return settings
@@ -118,12 +127,22 @@ class Session:
             "the model's digest": functions.fingerprint(self._build_model, self._as_built),
         }
 
-    def _identity(self, described: dict[str, Any], attack: Any, settings: Settings) -> dict[str, Any]:
+    def _identity(
+        self, described: dict[str, Any], attack: Any, settings: Settings
+    ) -> dict[str, Any]:
         if settings.output_dir is None:
             return {}
-        own_code = [] if attack.name != "custom" and "tfaudit" in type(attack).__module__ else [vars(attack)]
+        own_code = (
+            []
+            if attack.name != "custom" and "tfaudit" in type(attack).__module__
+            else [vars(attack)]
+        )
         return {
-            **{key: value for key, value in described.items() if key not in (*FREE_SETTINGS, "dataset")},
+            **{
+                key: value
+                for key, value in described.items()
+                if key not in (*FREE_SETTINGS, "dataset")
+            },
             **self._digests,
             "the trainer's digest": functions.fingerprint(settings.trainer, described["python"]),
             "the poison's digest": functions.fingerprint(own_code),
@@ -133,4 +152,6 @@ class Session:
         trials = settings.trials or DEFAULT_TRIALS
         models = attack.runs if isinstance(attack, OneRunAttack) else 3 * trials
         options = ("python", "workers", "trial_timeout", "ray_address")
-        return placement.open_pool(self._subject, config, models, **{o: getattr(settings, o) for o in options})
+        return placement.open_pool(
+            self._subject, config, models, **{o: getattr(settings, o) for o in options}
+        )

@@ -82,7 +82,11 @@ class Settings:
         return cls(**{k: v.item() if isinstance(v, np.generic) else v for k, v in keywords.items()})
 
     def __post_init__(self) -> None:
-        for name, least, most in (("trials", 1, MAX_TRIALS), ("calibration_trials", 2, MAX_TRIALS), ("workers", 0, 1024)):
+        for name, least, most in (
+            ("trials", 1, MAX_TRIALS),
+            ("calibration_trials", 2, MAX_TRIALS),
+            ("workers", 0, 1024),
+        ):
             if getattr(self, name) is not None:
                 require_count(name, getattr(self, name), least, most)
         for name in ("claimed_epsilon", "time_budget", "trial_timeout"):
@@ -108,10 +112,14 @@ class Settings:
         if self.trainer is None and self.python:
             raise SettingError("python says where a trainer runs, but no trainer is given.")
         if self.python and self.ray_address:
-            raise SettingError("python and ray_address exclude each other: Ray runs its own Python.")
+            raise SettingError(
+                "python and ray_address exclude each other: Ray runs its own Python."
+            )
         if self.trainer is not None:
             if self.workers == 0:
-                raise SettingError("A trainer runs in worker processes: workers must be at least 1.")
+                raise SettingError(
+                    "A trainer runs in worker processes: workers must be at least 1."
+                )
             object.__setattr__(self, "trainer", resolve_trainer(self.trainer, self.python))
 
 

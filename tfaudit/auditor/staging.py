@@ -35,7 +35,9 @@ class Staging:
         findings, winner = paired.PairedAudit(
             self.lab,
             candidates,
-            lambda name, candidate, change: self._arm(name, starts[id(candidate)], change, candidate.probe),
+            lambda name, candidate, change: self._arm(
+                name, starts[id(candidate)], change, candidate.probe
+            ),
             self.config,
             settings,
             claim,
@@ -44,7 +46,9 @@ class Staging:
         ).run()
         record = winner.poison.x[0]
         shown = may_show_poison and record.size <= _LARGEST_POISON_SHOWN
-        return dataclasses.replace(findings, poison=record.astype(float).round(5).tolist() if shown else None)
+        return dataclasses.replace(
+            findings, poison=record.astype(float).round(5).tolist() if shown else None
+        )
 
     def one_run(self, attack: Any, claim: float) -> Findings:
         assert isinstance(attack, OneRunAttack)
@@ -81,7 +85,11 @@ class Staging:
         from tfaudit.poisons import crafted
 
         weights = crafted.keep_poison_clipped(
-            self.target, candidate, self.config, self.settings.neighbours, self.subject.probabilities
+            self.target,
+            candidate,
+            self.config,
+            self.settings.neighbours,
+            self.subject.probabilities,
         )
         return Start(trainable=weights)
 

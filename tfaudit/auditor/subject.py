@@ -33,7 +33,10 @@ def resolve_builder(build_model: Any, python: str | None) -> Callable[[], Any] |
         raise SettingError(
             f"build_model must be a function that builds a model, not {type(build_model).__name__}."
         )
-    portable = isinstance(build_model, FileFunction) or getattr(build_model, "func", None) is models.build_model
+    portable = (
+        isinstance(build_model, FileFunction)
+        or getattr(build_model, "func", None) is models.build_model
+    )
     return FileFunction.of(build_model) if python and build_model and not portable else build_model
 
 
@@ -55,10 +58,14 @@ def prepare(build_model: Any, records: Records, settings: Settings) -> tuple[Tar
     target = Target(records.x, y, classes, model, frozen.split_frozen(model))
     probabilities = outputs.gives_probabilities(model, records.x)
     x = records.x
-    if trainer is None and target.split:  # Frozen layers run once, not in every step of every trial.
+    if (
+        trainer is None and target.split
+    ):  # Frozen layers run once, not in every step of every trial.
         x, model = target.features, target.split.head
         build_model = functools.partial(frozen.build_head, build_model)
-    return target, Subject(x, y, len(classes), build_model, model.get_weights(), probabilities, trainer)
+    return target, Subject(
+        x, y, len(classes), build_model, model.get_weights(), probabilities, trainer
+    )
 
 
 @contextlib.contextmanager
@@ -83,7 +90,9 @@ def _build(build_model: Callable[[], Any], x: np.ndarray) -> tuple[Any, int]:
     except Exception as error:
         raise SettingError(f"The model cannot be built: {_reason(error)}") from error
     if not isinstance(model, keras.Model):
-        raise SettingError(f"The model's builder returned {type(model).__name__}, not a Keras model.")
+        raise SettingError(
+            f"The model's builder returned {type(model).__name__}, not a Keras model."
+        )
     try:
         output = model(x[:2])
     except Exception as error:
@@ -114,4 +123,6 @@ def _fit_labels(records: Records, width: int) -> tuple[np.ndarray, tuple[Any, ..
         return np.array(names, np.int32)[records.y], tuple(range(width))
     if len(names) < width:
         return records.y, (*names, *(f"output {index}" for index in range(len(names), width)))
-    raise SettingError(f"The data has {len(names)} classes, but the model tells only {width} apart.")
+    raise SettingError(
+        f"The data has {len(names)} classes, but the model tells only {width} apart."
+    )

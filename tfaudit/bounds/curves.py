@@ -40,10 +40,14 @@ def allowed_hit_rate(
     if config.noise_multiplier < upper.NOISE_RANGE[0]:
         return np.ones_like(rate)
     losses = upper.loss_distribution((upper.spend_of(config),), neighbours)
-    return hit_rate_under(_EPSILONS, np.asarray(losses.get_delta_for_epsilon(_EPSILONS)), group_size, rate)
+    return hit_rate_under(
+        _EPSILONS, np.asarray(losses.get_delta_for_epsilon(_EPSILONS)), group_size, rate
+    )
 
 
-def hit_rate_under(epsilons: np.ndarray, deltas: np.ndarray, group_size: int, rate: np.ndarray) -> np.ndarray:
+def hit_rate_under(
+    epsilons: np.ndarray, deltas: np.ndarray, group_size: int, rate: np.ndarray
+) -> np.ndarray:
     """The highest hit rate with the poison that all these (ε, δ) allow, at each rate without it."""
     growth = np.exp(epsilons)
     for _ in range(group_size):  # Each (ε, δ) gives two lines above the curve.

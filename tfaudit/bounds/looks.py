@@ -16,10 +16,14 @@ class Look(NamedTuple):
 
     def ceiling(self, delta: float, group_size: int) -> float:
         """What a test that never errs would prove."""
-        return Counts(self.trials, self.trials, 0, self.trials, self.alpha).epsilon(delta, group_size)
+        return Counts(self.trials, self.trials, 0, self.trials, self.alpha).epsilon(
+            delta, group_size
+        )
 
 
-def plan_looks(trials: int, alpha: float, *, may_stop: bool, earlier_requests: int = 0) -> list[Look]:
+def plan_looks(
+    trials: int, alpha: float, *, may_stop: bool, earlier_requests: int = 0
+) -> list[Look]:
     """The looks of one request for trials. All requests together err with probability ≤ α.
 
     A look rests on two independent intervals at α/2, so it errs with probability at most

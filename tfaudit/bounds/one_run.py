@@ -119,7 +119,9 @@ def independent_noise_shift(correct: np.ndarray, alpha: float) -> float:
         lifts = np.diff(_rank_weight(ranks)) * right / np.maximum(right + wrong, 1e-300)
         lift = np.cumsum(lifts[::-1])[::-1] - lifts / 2
         mean = right @ weight
-        variance = right @ (weight + lift) ** 2 + wrong @ lift**2 - (mean + (right + wrong) @ lift) ** 2
+        variance = (
+            right @ (weight + lift) ** 2 + wrong @ lift**2 - (mean + (right + wrong) @ lift) ** 2
+        )
         # The normal limit needs wrong guesses to be common.
         return total * wrong.sum() >= 20 and bool(
             observed > mean - special.ndtri(alpha) * math.sqrt(max(variance, 0) / total)

@@ -51,7 +51,9 @@ def _one_step(rate: float, noise_multiplier: float, neighbours: str, width: floa
         noise_multiplier,
         value_discretization_interval=width,
         sampling_prob=rate,
-        neighboring_relation=relations.ADD_OR_REMOVE_ONE if neighbours == "add" else relations.REPLACE_ONE,
+        neighboring_relation=relations.ADD_OR_REMOVE_ONE
+        if neighbours == "add"
+        else relations.REPLACE_ONE,
     )
 
 
@@ -103,7 +105,9 @@ def noise_for(
 
     noise_multiplier = least_noise(excess)
     if math.isinf(noise_multiplier):
-        before = f": {epsilon_spent(spent, delta, neighbours):.3g} is spent already" if spent else ""
+        before = (
+            f": {epsilon_spent(spent, delta, neighbours):.3g} is spent already" if spent else ""
+        )
         raise SettingError(f"No noise multiplier reaches ε = {epsilon:g}{before}.")
     return noise_multiplier
 

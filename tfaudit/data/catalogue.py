@@ -22,7 +22,9 @@ def load_digits(classes: Sequence[Any] | None, size: int | None) -> Records:
 
     x, y = datasets.load_digits(return_X_y=True)
     images = (x / 16).astype(np.float32).reshape(-1, 8, 8, 1)
-    return Records(images, y.astype(np.int32), tuple(range(10)), True, "digits").select(classes, size)
+    return Records(images, y.astype(np.int32), tuple(range(10)), True, "digits").select(
+        classes, size
+    )
 
 
 def load_tfds(

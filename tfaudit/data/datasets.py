@@ -19,7 +19,9 @@ def to_arrays(dataset: tf.data.Dataset, input_rank: int | None = None) -> tuple[
             "The tf.data set repeats its records, so each would spend more than the reported ε. "
             "Remove repeat(), and use epochs."
         )
-    batched = _is_batched([spec.shape for spec in tf.nest.flatten(dataset.element_spec)], input_rank)
+    batched = _is_batched(
+        [spec.shape for spec in tf.nest.flatten(dataset.element_spec)], input_rank
+    )
     batches, values = [], 0
     for batch in (dataset if batched else dataset.batch(1024)).as_numpy_iterator():
         batches.append(batch)
@@ -31,7 +33,9 @@ def to_arrays(dataset: tf.data.Dataset, input_rank: int | None = None) -> tuple[
     try:
         arrays = tf.nest.map_structure(lambda *parts: np.concatenate(parts), *batches)
     except ValueError:
-        raise SettingError("The batches of the tf.data set differ in shape: pad to one length.") from None
+        raise SettingError(
+            "The batches of the tf.data set differ in shape: pad to one length."
+        ) from None
     return arrays, len(tf.nest.flatten(batches[0])[0]) if batched else None
 
 

@@ -18,11 +18,15 @@ _TRUTH = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no"
 
 def read_records(path: pathlib.Path, label_column: str | None) -> Records:
     if _is_archive(path):
-        x, y = _read_arrays(path, ("x", "x_train"), [label_column] if label_column else (*_LABEL_NAMES, "y_train"))
+        x, y = _read_arrays(
+            path, ("x", "x_train"), [label_column] if label_column else (*_LABEL_NAMES, "y_train")
+        )
         if x.dtype == np.uint8 and x.ndim > 2:  # Images, scaled like those of TFDS.
             x = x / np.float32(255)
     else:
-        table = Table.read(path, [label_column] if label_column else _LABEL_NAMES, "Name it with label_column.")
+        table = Table.read(
+            path, [label_column] if label_column else _LABEL_NAMES, "Name it with label_column."
+        )
         x = table.numbers([column for column in range(len(table.header)) if column != table.key])
         y = table.labels(table.key)
     return as_records(x, y, path.name)
@@ -34,7 +38,9 @@ def read_scores(file: str | os.PathLike[str]) -> tuple[np.ndarray, np.ndarray]:
     if _is_archive(path):
         with_, without = _read_arrays(path, ["scores_with"], ["scores_without"])
         return with_, without
-    table = Table.read(path, ["poisoned"], "It holds 1 for a model trained with the poison, else 0.")
+    table = Table.read(
+        path, ["poisoned"], "It holds 1 for a model trained with the poison, else 0."
+    )
     scores = table.numbers([table.column("score")], finite=False)[:, 0]
     sides = [_TRUTH.get(str(label).lower()) for label in table.labels(table.key)]
     if None in sides:
@@ -50,7 +56,9 @@ def _is_archive(path: pathlib.Path) -> bool:
     if suffix not in (".npz", ".csv", ".tsv"):
         raise SettingError(f"{path.name} must be a .npz, .csv or .tsv file.")
     if suffix != ".npz" and path.stat().st_size > MAX_TEXT_BYTES:
-        raise SettingError(f"{path.name} is past the limit of {MAX_TEXT_BYTES:,} bytes. Save it as .npz.")
+        raise SettingError(
+            f"{path.name} is past the limit of {MAX_TEXT_BYTES:,} bytes. Save it as .npz."
+        )
     return suffix == ".npz"
 
 
@@ -63,9 +71,14 @@ def _read_arrays(path: pathlib.Path, *wanted: list[str] | tuple[str, ...]) -> li
             for names in wanted:
                 found = [members[name.lower()] for name in names if name.lower() in members]
                 if not found:
-                    raise SettingError(f"{path.name} has no array {names[0]!r}. It has: {', '.join(members)}.")
+                    raise SettingError(
+                        f"{path.name} has no array {names[0]!r}. It has: {', '.join(members)}."
+                    )
                 with archive.open(found[0]) as stream:  # The size first, before memory is taken.
-                    read_header = getattr(np.lib.format, f"read_array_header_{min(np.lib.format.read_magic(stream)[0], 2)}_0")
+                    read_header = getattr(
+                        np.lib.format,
+                        f"read_array_header_{min(np.lib.format.read_magic(stream)[0], 2)}_0",
+                    )
                     shape = read_header(stream)[0]
                     require_room(math.prod(shape[:1]), math.prod(shape[1:]))
                     stream.seek(0)

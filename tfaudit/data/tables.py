@@ -18,7 +18,9 @@ _DELIMITERS = ",;\t|"
 _HEADER_SEARCH = 50
 _MISSING = ("", "na", "n/a", "nan", "null", "#n/a", "?")
 _ROW_NUMBER_NAMES = ("", "unnamed: 0")
-_GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")  # 1,234: a thousand and more, or one and a bit?
+_GROUPED = re.compile(
+    r"[+-]?[1-9]\d{0,2}[.,]\d{3}"
+)  # 1,234: a thousand and more, or one and a bit?
 
 
 def _name(text: str) -> str:
@@ -58,10 +60,19 @@ class Table:
             header.pop()
         for line, row in body:
             if len(row) < len(header) or any(map(str.strip, row[len(header) :])):
-                raise SettingError(f"{path.name}, line {line} has {len(row)} cells, but the header has {len(header)}.")
+                raise SettingError(
+                    f"{path.name}, line {line} has {len(row)} cells, but the header has {len(header)}."
+                )
         cells = np.array([row[: len(header)] for _, row in body], object)
         kept = [at for at, name in enumerate(header) if not _holds_no_data(name, cells[:, at])]
-        table = cls(path.name, delimiter, [header[at].strip() for at in kept], 0, [line for line, _ in body], cells[:, kept])
+        table = cls(
+            path.name,
+            delimiter,
+            [header[at].strip() for at in kept],
+            0,
+            [line for line, _ in body],
+            cells[:, kept],
+        )
         return dataclasses.replace(table, key=table.column(*key_names))
 
     def column(self, *names: str) -> int:
@@ -71,7 +82,9 @@ class Table:
             both = " and ".join(repr(self.header[at]) for at in found)
             raise SettingError(f"{self.file} has the columns {both}, and only one can be meant.")
         if not found:
-            raise SettingError(f"{self.file} has no column {names[0]!r}.{did_you_mean(names[0], self.header)}")
+            raise SettingError(
+                f"{self.file} has no column {names[0]!r}.{did_you_mean(names[0], self.header)}"
+            )
         return found[0]
 
     def place(self, row: int, column: int) -> str:
@@ -105,19 +118,25 @@ class Table:
         if None not in numbers.values():
             for row, name in enumerate(names):
                 if not float(numbers[name] or 0).is_integer():
-                    raise SettingError(f"{self.place(row, column)} is {name}, but labels must be classes.")
+                    raise SettingError(
+                        f"{self.place(row, column)} is {name}, but labels must be classes."
+                    )
             return np.array([numbers[name] for name in names]).astype(np.int64)
         spellings: dict[str, str] = {}
         for row, name in enumerate(names):
             if name == self.header[column] or spellings.setdefault(name.casefold(), name) != name:
                 other = spellings.get(name.casefold(), self.header[column])
-                raise SettingError(f"{self.place(row, column)} is {name!r}, and elsewhere stands {other!r}. Is it a class of its own?")
+                raise SettingError(
+                    f"{self.place(row, column)} is {name!r}, and elsewhere stands {other!r}. Is it a class of its own?"
+                )
         return np.array(names)
 
     def _refuse(self, row: int, column: int) -> None:
         cell = self.cells[row, column].strip()
         problem = f"holds {cell[:40]!r}, which is not a finite number"
-        raise SettingError(f"{self.place(row, column)} {'is missing' if cell.lower() in _MISSING else problem}.")
+        raise SettingError(
+            f"{self.place(row, column)} {'is missing' if cell.lower() in _MISSING else problem}."
+        )
 
     def _has_decimal_commas(self, columns: list[int]) -> bool:
         """Whether commas are decimal marks. One file has one mark, and some cell must prove it."""
@@ -157,7 +176,9 @@ def _holds_no_data(name: str, cells: np.ndarray) -> bool:
     return not any(values) or (all(map(str.isdigit, values)) and len(set(values)) == len(values))
 
 
-def _find_header(file: str, text: str, key_names: Sequence[str], hint: str) -> tuple[str, int, list[str]]:
+def _find_header(
+    file: str, text: str, key_names: Sequence[str], hint: str
+) -> tuple[str, int, list[str]]:
     """The delimiter, and the widest of the first rows that names the key column."""
     tops = [
         (delimiter, at, row)
@@ -172,12 +193,21 @@ def _find_header(file: str, text: str, key_names: Sequence[str], hint: str) -> t
     named = [top for top in tops if wanted & set(map(_name, top[2]))]
     if not named:
         columns = max(tops, key=width)[2] if tops else []
-        listed = ", ".join(name.strip()[:30] for name in columns[:8]) + (", …" if len(columns) > 8 else "")
+        listed = ", ".join(name.strip()[:30] for name in columns[:8]) + (
+            ", …" if len(columns) > 8 else ""
+        )
         suggestion = did_you_mean(key_names[0], columns)
-        raise SettingError(f"{file} has no column {key_names[0]!r}; its columns are: {listed}.{suggestion} {hint}")
+        raise SettingError(
+            f"{file} has no column {key_names[0]!r}; its columns are: {listed}.{suggestion} {hint}"
+        )
     delimiter, at, header = max(named, key=width)
     for other in tops:  # Titles may stand above the header, but records may not.
         numbers = sum(_number(cell.replace(",", ".")) is not None for cell in other[2])
-        if other[0] == delimiter and other[1] < at and numbers and numbers >= width((delimiter, at, header)) - 1 > 1:
+        if (
+            other[0] == delimiter
+            and other[1] < at
+            and numbers
+            and numbers >= width((delimiter, at, header)) - 1 > 1
+        ):
             raise SettingError(f"{file} has records above the row that names {key_names[0]!r}.")
     return delimiter, at, header

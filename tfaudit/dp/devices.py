@@ -13,8 +13,9 @@ from tfaudit.dp.rules import rule_for
 from tfaudit.dp.sampling import usual_batch_limit
 from tfaudit.dp.validation import walk
 
-_CPU_CHUNK_FLOATS = 2**23
-_GPU_CHUNK_FLOATS = 2**27
+_MEMORY_FLOATS = 2**27
+_CACHE_FLOATS = 2**21
+_LEAST_USEFUL_CHUNK = 40  # Below this, starting a CPU's operations costs more than cache misses.
 _SLOW_IN_CPU_XLA = ("Conv", "DepthwiseConv", "MaxPool", "AvgPool")
 _VIEWS = ("Identity", "Reshape", "ExpandDims", "Squeeze", "StopGradient", "ReadVariableOp")
 
@@ -28,9 +29,11 @@ class Survey(NamedTuple):
 
     def chunk_size(self, config: DPConfig) -> int:
         """The batch in the fewest equal parts that fit a CPU's cache, or a GPU's memory."""
-        room = _GPU_CHUNK_FLOATS if has_gpu() else _CPU_CHUNK_FLOATS
+        room = max(_MEMORY_FLOATS // self.floats_per_example, 1)
+        if not has_gpu():
+            room = min(room, max(_CACHE_FLOATS // self.floats_per_example, _LEAST_USEFUL_CHUNK))
         usual = usual_batch_limit(config)
-        return math.ceil(usual / math.ceil(usual / max(room // self.floats_per_example, 4)))
+        return math.ceil(usual / math.ceil(usual / room))
 
 
 def survey(model: keras.Layer, forward: Callable[[Any], Any], one_example: Any) -> Survey:
@@ -39,7 +42,9 @@ def survey(model: keras.Layer, forward: Callable[[Any], Any], one_example: Any) 
             return forward(batch)
 
     specs = tf.nest.map_structure(lambda x: tf.TensorSpec(x.shape, x.dtype), one_example)
-    operations = tf.function(stateless, autograph=False).get_concrete_function(specs).graph.get_operations()
+    operations = (
+        tf.function(stateless, autograph=False).get_concrete_function(specs).graph.get_operations()
+    )
     floats = sum(
         tensor.shape.num_elements() or 0
         for operation in operations
@@ -52,10 +57,14 @@ def survey(model: keras.Layer, forward: Callable[[Any], Any], one_example: Any) 
         for layer in layers
         if (rule := rule_for(layer)) and not hasattr(layer, "kernel_size")
     }
-    floats += sum(math.prod(v.shape) for v in model.trainable_variables if id(v) not in never_explicit)
+    floats += sum(
+        math.prod(v.shape) for v in model.trainable_variables if id(v) not in never_explicit
+    )
     # On a CPU, XLA speeds up everything but convolutions and pooling, which it slows severalfold.
     slow = not has_gpu() and any(op.type.startswith(_SLOW_IN_CPU_XLA) for op in operations)
-    return Survey(floats, all(layer.supports_jit for layer in layers) and not slow, has_loops(operations))
+    return Survey(
+        floats, all(layer.supports_jit for layer in layers) and not slow, has_loops(operations)
+    )
 
 
 def has_gpu() -> bool:

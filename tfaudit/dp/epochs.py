@@ -23,7 +23,14 @@ class Run:
     """One call of `fit`: its data on the device, its randomness, and its row in the ledger."""
 
     def __init__(
-        self, private: keras.Model, training: Training, ledger: Ledger, examples: Examples, epoch: DPConfig, steps: int, chunk_size: int | None
+        self,
+        private: keras.Model,
+        training: Training,
+        ledger: Ledger,
+        examples: Examples,
+        epoch: DPConfig,
+        steps: int,
+        chunk_size: int | None,
     ) -> None:
         self._private, self._ledger, self._config, self._steps = private, ledger, epoch, steps
         # Zeros, so that no layer can build itself from a real record.
@@ -50,15 +57,21 @@ class Run:
         at_end = upper.epsilon_spent([*ledger.spends(), whole], delta)
         first, before = 0, self._repeats
         while first < self._steps and not private.stop_training:
-            last = min(first + (private.steps_per_execution if stepwise else self._stretch), self._steps)
+            last = min(
+                first + (private.steps_per_execution if stepwise else self._stretch), self._steps
+            )
             callbacks.on_train_batch_begin(first)
             if not self._repeats:  # No steps: a model that is refused while tracing spends nothing.
-                self._program(self._data, schedule, np.int32(0), np.int32(0), self._mechanism, secret)
+                self._program(
+                    self._data, schedule, np.int32(0), np.int32(0), self._mechanism, secret
+                )
             # Charged first, so that an interruption can never leave a step unpaid.
             self._repeats = before + upper.spend_of(self._config, last).repeats
             ledger.charge(self._tag, whole._replace(repeats=self._repeats))
             began = time.perf_counter()
-            self._program(self._data, schedule, np.int32(first), np.int32(last), self._mechanism, secret)
+            self._program(
+                self._data, schedule, np.int32(first), np.int32(last), self._mechanism, secret
+            )
             pace = (time.perf_counter() - began) / (last - first)
             self._stretch = max(min(int(_STRETCH_SECONDS / pace), 16 * self._stretch), 1)
             callbacks.on_train_batch_end(last - 1, {"epsilon": at_end})
@@ -67,9 +80,13 @@ class Run:
 
 
 def _wants_each_step(callback: keras.callbacks.Callback) -> bool:
-    if isinstance(callback, keras.callbacks.ProgbarLogger) or getattr(callback, "save_freq", None) == "epoch":
+    if (
+        isinstance(callback, keras.callbacks.ProgbarLogger)
+        or getattr(callback, "save_freq", None) == "epoch"
+    ):
         return False
     default = keras.callbacks.Callback
     return any(
-        getattr(getattr(callback, hook), "__func__", None) is not getattr(default, hook) for hook in _BATCH_HOOKS
+        getattr(getattr(callback, hook), "__func__", None) is not getattr(default, hook)
+        for hook in _BATCH_HOOKS
     )

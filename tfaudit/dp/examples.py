@@ -41,19 +41,25 @@ class Examples(NamedTuple):
         return self._replace(sample_weight=weights)
 
 
-def gather_examples(model: keras.Model, x: Any, y: Any, sample_weight: Any) -> tuple[Examples, int | None]:
+def gather_examples(
+    model: keras.Model, x: Any, y: Any, sample_weight: Any
+) -> tuple[Examples, int | None]:
     """The examples, and the batch size of the tf.data set if they came from one."""
     batch_size = None
     if isinstance(x, tf.data.Dataset):
         if y is not None or sample_weight is not None:
             raise SettingError("A tf.data set brings its own labels and weights: pass only x.")
         inputs = getattr(model, "inputs", None)
-        parts, batch_size = to_arrays(x, len(inputs[0].shape) if inputs and len(inputs) == 1 else None)
+        parts, batch_size = to_arrays(
+            x, len(inputs[0].shape) if inputs and len(inputs) == 1 else None
+        )
         x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(parts)
     examples = Examples(x, y, sample_weight).map(_as_array)
     lengths = {len(part) for part in tf.nest.flatten(examples) if part is not None}
     if len(lengths) != 1 or x is None:
-        raise SettingError(f"Inputs, labels and weights must be equally many, not {sorted(lengths)}.")
+        raise SettingError(
+            f"Inputs, labels and weights must be equally many, not {sorted(lengths)}."
+        )
     return examples, batch_size
 
 

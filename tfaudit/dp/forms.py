@@ -34,7 +34,7 @@ class Explicit(NamedTuple):
         return self
 
     def squared_norms(self) -> tf.Tensor:
-        return _squares(self.gradient)
+        return tf.einsum("bi,bi->b", self.gradient, self.gradient)
 
     def weighted_sum(self, weights: tf.Tensor, keep: Keep, size: int) -> tf.Tensor:
         return weights[None] @ keep(self.gradient)

@@ -51,7 +51,12 @@ class PrivateModel(keras.Model):
         return privacy_statement(self._ledger.spends(), delta)
 
     def compile(
-        self, optimizer: Any = None, loss: Any = None, loss_weights: Any = None, *args: Any, **kwargs: Any
+        self,
+        optimizer: Any = None,
+        loss: Any = None,
+        loss_weights: Any = None,
+        *args: Any,
+        **kwargs: Any,
     ) -> None:
         if not isinstance(optimizer, DPOptimizer):
             raise SettingError(
@@ -59,10 +64,14 @@ class PrivateModel(keras.Model):
                 f"noise_multiplier=…), not {type(optimizer).__name__}."
             )
         # Loss scaling is not needed: one example's loss is not divided by the batch size.
-        super().compile(optimizer, loss, loss_weights, *args, **{**kwargs, "auto_scale_loss": False})
+        super().compile(
+            optimizer, loss, loss_weights, *args, **{**kwargs, "auto_scale_loss": False}
+        )
         self._jit_as_asked = kwargs.get("jit_compile", "auto")
         compiled = {"loss": loss, "loss_weights": loss_weights, "run_eagerly": self.run_eagerly}
-        self._training = Training(self.model, optimizer, {**compiled, "jit_compile": self._jit_as_asked})
+        self._training = Training(
+            self.model, optimizer, {**compiled, "jit_compile": self._jit_as_asked}
+        )
 
     def fit(
         self,
@@ -133,9 +142,16 @@ class PrivateModel(keras.Model):
             logs = {"epsilon": run.epoch(callbacks, delta)}
             if unsafe_training_metrics:
                 logs |= self._metrics_on(tuple(examples), batch_size=batch_size)
-            due = number + 1 in validation_freq if isinstance(validation_freq, list) else (number + 1) % validation_freq == 0
+            due = (
+                number + 1 in validation_freq
+                if isinstance(validation_freq, list)
+                else (number + 1) % validation_freq == 0
+            )
             if validation_data is not None and due:
-                options = {"batch_size": validation_batch_size or batch_size, "steps": validation_steps}
+                options = {
+                    "batch_size": validation_batch_size or batch_size,
+                    "steps": validation_steps,
+                }
                 found = self._metrics_on(validation_data, callbacks=callbacks, **options)
                 logs |= {f"val_{name}": value for name, value in found.items()}
             callbacks.on_epoch_end(number, logs)
@@ -150,16 +166,24 @@ class PrivateModel(keras.Model):
     ) -> DPConfig:
         multiplier = self.optimizer.noise_multiplier
         if (multiplier is None) == (target_epsilon is None):
-            raise SettingError("Give either the optimizer a noise_multiplier, or fit a target_epsilon.")
+            raise SettingError(
+                "Give either the optimizer a noise_multiplier, or fit a target_epsilon."
+            )
         if target_epsilon is not None:
             spend = upper.spend_of(epoch, steps)
             planned = spend._replace(repeats=spend.repeats * max(epochs, 1))
-            multiplier = upper.noise_for(planned, target_epsilon, delta, spent=self._ledger.spends())
-        return dataclasses.replace(epoch, l2_norm_clip=self.optimizer.l2_norm_clip, noise_multiplier=multiplier)
+            multiplier = upper.noise_for(
+                planned, target_epsilon, delta, spent=self._ledger.spends()
+            )
+        return dataclasses.replace(
+            epoch, l2_norm_clip=self.optimizer.l2_norm_clip, noise_multiplier=multiplier
+        )
 
     def _metrics_on(self, data: Any, **options: Any) -> dict[str, Any]:
         parts = keras.utils.unpack_x_y_sample_weight(data)
-        found = self.evaluate(parts[0], parts[1], sample_weight=parts[2], verbose=0, return_dict=True, **options)
+        found = self.evaluate(
+            parts[0], parts[1], sample_weight=parts[2], verbose=0, return_dict=True, **options
+        )
         self.reset_metrics()  # Their state would be saved with the model.
         return found
 

@@ -58,7 +58,9 @@ class DPOptimizer(keras.optimizers.Optimizer):
         if isinstance(inner, keras.optimizers.LossScaleOptimizer):
             inner = inner.inner_optimizer  # It would divide by a scale that was never applied.
         if inner is None or isinstance(inner, DPOptimizer) or inner.loss_scale_factor:
-            raise SettingError("DPOptimizer wraps one ordinary Keras optimizer, without loss scaling.")
+            raise SettingError(
+                "DPOptimizer wraps one ordinary Keras optimizer, without loss scaling."
+            )
         super().__init__(learning_rate=0.0, name="dp_optimizer")
         self.inner_optimizer = inner
         self.l2_norm_clip = float(l2_norm_clip)
@@ -114,7 +116,12 @@ class DPOptimizer(keras.optimizers.Optimizer):
 
 
 def apply_private_step(
-    optimizer: DPOptimizer, step: PrivateStep, batch: Batch, mechanism: Mechanism, secret: Any, number: Any
+    optimizer: DPOptimizer,
+    step: PrivateStep,
+    batch: Batch,
+    mechanism: Mechanism,
+    secret: Any,
+    number: Any,
 ) -> None:
     """One update of the model's variables, from this replica's part of the batch."""
     variables = step.model.trainable_variables
@@ -153,13 +160,19 @@ def private_step(
     require_count("chunk_size", chunk_size)
     if not model.built:
         raise SettingError("The model is not built yet. Call it once on an example.")
-    parts = tf.nest.map_structure(tf.convert_to_tensor, batch if isinstance(batch, tuple) else (batch,))
+    parts = tf.nest.map_structure(
+        tf.convert_to_tensor, batch if isinstance(batch, tuple) else (batch,)
+    )
     size = tf.shape(tf.nest.flatten(parts)[0])[0]
     # One row of padding, so that even an empty batch has something to gather.
-    padded = tf.nest.map_structure(lambda p: tf.pad(p, [[0, 1]] + [[0, 0]] * (p.shape.rank - 1)), parts)
+    padded = tf.nest.map_structure(
+        lambda p: tf.pad(p, [[0, 1]] + [[0, 0]] * (p.shape.rank - 1)), parts
+    )
 
     def fetch(positions: tf.Tensor) -> tuple[Any, tf.Tensor]:
-        return tf.nest.map_structure(lambda part: tf.gather(part, positions), padded), positions >= 0
+        return tf.nest.map_structure(
+            lambda part: tf.gather(part, positions), padded
+        ), positions >= 0
 
     apply_private_step(
         optimizer,

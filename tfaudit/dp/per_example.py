@@ -15,8 +15,10 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from tfaudit.dp import group_norm
 from tfaudit.dp.forms import Explicit, Form
 from tfaudit.dp.rules import Rule, rule_for
+from tfaudit.dp.trunk import find_trunk, run_trunk
 from tfaudit.dp.validation import refuse_state_changes, validate_layers, walk
 from tfaudit.errors import SettingError
 
@@ -34,22 +36,52 @@ def has_loops(operations: Sequence[tf.Operation]) -> bool:
 
 
 def example_gradients(
-    model: keras.Layer, loss: Loss, weights: Sequence[tf.Tensor], batch: Any, seeds: tf.Tensor
+    model: keras.Layer,
+    loss: Loss,
+    weights: Sequence[tf.Tensor],
+    batch: Any,
+    seeds: tf.Tensor,
+    inputs: Any = None,
 ) -> list[Form]:
     """The cheapest form of each trainable variable's gradients, at `weights`.
 
-    `seeds` is [examples, random layers, 2]: each example has its own Dropout masks.
+    Args:
+        seeds: [examples, random layers, 2], so that each example has its own Dropout masks.
+        inputs: what `loss` will give the model. Knowing it lets a trunk run unvectorized.
     """
     validate_layers(model)
-    uses = _for_each(functools.partial(_one_example, model, loss, weights), (batch, seeds))
-    forms: list[Form] = []
-    for weight, parts in zip(weights, uses, strict=True):
-        size = math.prod(weight.shape)
-        if len(parts) == 1:
-            forms.append(parts[0].cheapest(size))
-        else:  # The uses of a shared weight must be added before their norm is taken.
-            forms.append(Explicit(tf.add_n([part.explicit(size) for part in parts])))
-    return forms
+    places = {id(variable): at for at, variable in enumerate(model.trainable_variables)}
+
+    def value_of(variable: keras.Variable) -> tf.Tensor:
+        return (
+            weights[places[id(variable)]]
+            if id(variable) in places
+            else tf.convert_to_tensor(variable)
+        )
+
+    fits = tf.is_tensor(inputs) and inputs.shape.rank == 4
+    trunk = find_trunk(model) if fits else []
+    one_example = functools.partial(_one_example, model, loss, weights, trunk[-1:])
+    if trunk:
+        outputs, backward = run_trunk(trunk, value_of, inputs)
+        uses, [upstream] = _for_each(one_example, (batch, seeds, [outputs]))
+        for variable, form in backward(upstream):
+            if id(variable) in places:
+                uses[places[id(variable)]].append(form)
+    else:
+        uses, _ = _for_each(one_example, (batch, seeds, []))
+    return [
+        _joined(parts, math.prod(w.shape), seeds) for parts, w in zip(uses, weights, strict=True)
+    ]
+
+
+def _joined(parts: list[Form], size: int, seeds: tf.Tensor) -> Form:
+    if not parts:
+        return Explicit(tf.zeros([tf.shape(seeds)[0], size]))
+    if len(parts) == 1:
+        return parts[0].cheapest(size)
+    # The uses of a shared weight must be added before their norm is taken.
+    return Explicit(tf.add_n([part.explicit(size) for part in parts]))
 
 
 def _for_each(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
@@ -63,20 +95,34 @@ def _for_each(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
 
 
 def _one_example(
-    model: keras.Layer, loss: Loss, weights: Sequence[tf.Tensor], example: Any, seeds: tf.Tensor
-) -> list[list[Form]]:
-    """For each trainable variable, one form for each use."""
+    model: keras.Layer,
+    loss: Loss,
+    weights: Sequence[tf.Tensor],
+    known_layers: list[keras.Layer],
+    example: Any,
+    seeds: tf.Tensor,
+    known_outputs: list[tf.Tensor],
+) -> tuple[list[list[Form]], list[tf.Tensor]]:
+    """For each trainable variable, one form for each use; and the gradients at known outputs."""
     variables = model.trainable_variables
     states = list(zip(seed_states(model), tf.unstack(seeds), strict=True))
-    scope = keras.StatelessScope([*zip(variables, weights, strict=True), *states], collect_losses=True)
+    scope = keras.StatelessScope(
+        [*zip(variables, weights, strict=True), *states], collect_losses=True
+    )
     watched = [scope.get_current_value(variable) for variable in variables]
     calls: list[tuple[keras.Layer, Rule, tf.Tensor, tf.Tensor]] = []
 
     with tf.GradientTape(watch_accessed_variables=False) as tape, contextlib.ExitStack() as taps:
-        tape.watch(watched)
+        tape.watch([watched, known_outputs])
         for layer in {id(layer): layer for _, layer in walk(model)}.values():
             if rule := rule_for(layer):
                 taps.enter_context(_tapped(layer, rule, scope, tape, calls))
+            elif group_norm.applies(layer):
+                taps.enter_context(
+                    _replaced(layer, "call", functools.partial(_group_norm, layer, layer.call))
+                )
+        for layer, output in zip(known_layers, known_outputs, strict=True):
+            taps.enter_context(_replaced(layer, "call", _answering_once(layer.call, output[None])))
         with scope:
             value = loss(tf.nest.map_structure(lambda part: part[None], example))
         total = tf.reduce_mean(tf.cast(value, tf.float32))
@@ -87,19 +133,20 @@ def _one_example(
         (v.path for v in model.non_trainable_weights if scope.get_current_value(v) is not None),
         tf.compat.v1.get_default_graph().get_operations(),
     )
-    general, at_outputs = tape.gradient(total, [watched, [call[3] for call in calls]])
+    sources = [watched, [call[3] for call in calls], known_outputs]
+    general, at_outputs, at_known = tape.gradient(total, sources)
     uses: dict[int, list[Form]] = {id(variable): [] for variable in variables}
     for (layer, rule, inputs, _), gradient in zip(calls, at_outputs, strict=True):
         if gradient is not None:
             form = rule.describe(layer, _float32(inputs), _float32(gradient))
             uses[id(getattr(layer, rule.weight))].append(form)
-    if not any(uses.values()) and all(gradient is None for gradient in general):
-        raise SettingError("The loss does not depend on any trainable weight of the model.")
     for variable, gradient in zip(variables, general, strict=True):
-        if gradient is not None or not uses[id(variable)]:
-            dense = tf.zeros(variable.shape) if gradient is None else _float32(gradient)
-            uses[id(variable)].append(Explicit(tf.reshape(dense, [-1])))
-    return list(uses.values())
+        if gradient is not None:
+            uses[id(variable)].append(Explicit(tf.reshape(_float32(gradient), [-1])))
+    if not any(uses.values()) and all(gradient is None for gradient in at_known):
+        raise SettingError("The loss does not depend on any trainable weight of the model.")
+    pairs = zip(known_outputs, at_known, strict=True)
+    return list(uses.values()), [tf.zeros_like(output) if g is None else g for output, g in pairs]
 
 
 def _float32(values: Any) -> tf.Tensor:
@@ -133,6 +180,19 @@ def _tapped(
 
     with _replaced(layer, "call", call):
         yield
+
+
+def _group_norm(layer: Any, plain_call: Any, inputs: tf.Tensor, mask: Any = None) -> tf.Tensor:
+    if mask is not None or inputs.shape[0] != 1 or not inputs.shape.is_fully_defined():
+        return plain_call(inputs, mask=mask)
+    return group_norm.normalize(
+        layer, inputs, layer.gamma.value[None, None], layer.beta.value[None, None]
+    )
+
+
+def _answering_once(plain_call: Any, answer: tf.Tensor) -> Any:
+    answers = [answer]
+    return lambda inputs: answers.pop() if answers else plain_call(inputs)
 
 
 @contextlib.contextmanager

@@ -14,6 +14,8 @@ from keras import layers
 
 from tfaudit.dp.forms import Explicit, Form, Lookups, OuterProducts
 
+_FEW_NUMBERS = 64
+
 Describe = Callable[[Any, tf.Tensor, tf.Tensor], Form]
 
 
@@ -76,7 +78,9 @@ def _einsum_dense(layer: Any, inputs: tf.Tensor, gradient: tf.Tensor) -> Form:
 def _embedding(layer: Any, inputs: tf.Tensor, gradient: tf.Tensor) -> Form:
     rows = tf.reshape(tf.cast(inputs, tf.int32), [-1])
     rows = tf.where(rows < 0, rows + layer.input_dim, rows)
-    return Lookups(tf.clip_by_value(rows, 0, layer.input_dim - 1), _matrix(gradient, layer.output_dim))
+    return Lookups(
+        tf.clip_by_value(rows, 0, layer.input_dim - 1), _matrix(gradient, layer.output_dim)
+    )
 
 
 @clipping_rule(
@@ -117,5 +121,11 @@ def _patches(layer: Any, inputs: tf.Tensor, output_shape: tuple[int, ...]) -> tf
         shape[axis], shape[rank + axis] = len(starts), len(taps)
         index = index * (before + length + after) + np.add.outer(starts, taps).reshape(shape)
     padded = tf.pad(inputs, [[0, 0], *padding, [0, 0]])
+    numbers = math.prod(layer.kernel_size) * inputs.shape[-1]
+    if numbers <= _FEW_NUMBERS:  # A gather would copy them one by one.
+        identity = tf.reshape(tf.eye(numbers), [*layer.kernel_size, -1, numbers])
+        return keras.ops.conv(
+            padded, identity, layer.strides, "valid", "channels_last", layer.dilation_rate
+        )
     pixels = tf.reshape(padded, [inputs.shape[0], -1, inputs.shape[-1]])
     return tf.gather(pixels, index.ravel().astype(np.int32), axis=1)

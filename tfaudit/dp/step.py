@@ -13,6 +13,8 @@ from tfaudit.dp.devices import has_gpu
 from tfaudit.dp.forms import Form, Keep
 from tfaudit.dp.per_example import Loss, example_gradients, seed_states
 
+_CHUNKS_AT_ONCE = 2  # Outside XLA, chunks overlap. That fills cores better than splitting each op.
+
 
 class Mechanism(NamedTuple):
     """The numbers of a step. As tensors, so that changing one compiles nothing anew."""
@@ -40,6 +42,7 @@ class PrivateStep:
     """Clips each example's gradient over all variables, sums, adds noise and divides.
 
     Attributes:
+        loss: of a batch. Where that is a dict, it must give the model the entry "x".
         chunk_size: how many examples are in memory at once.
         xla: whether XLA will compile the step, which needs chunks of one size.
         stacked: whether the step will be vectorized over several models.
@@ -71,14 +74,23 @@ class PrivateStep:
 
         def add_chunk(chunk: tf.Tensor, totals: list[tf.Tensor]) -> tuple[Any, ...]:
             done = chunk * self.chunk_size
-            size = self.chunk_size if self.xla else tf.minimum(self.chunk_size, batch.longest - done)
+            size = (
+                self.chunk_size if self.xla else tf.minimum(self.chunk_size, batch.longest - done)
+            )
             positions = batch.begin + done + tf.range(size)
             examples, counts = batch.fetch(tf.maximum(tf.minimum(positions, batch.end - 1), 0))
             seeds = self._layer_seeds(secret[1], step, positions)
-            forms = example_gradients(self.model, self.loss, weights, examples, seeds)
+            inputs = (
+                None
+                if self.xla or self.stacked or not isinstance(examples, dict)
+                else examples["x"]
+            )
+            forms = example_gradients(self.model, self.loss, weights, examples, seeds, inputs)
             counts &= positions < batch.end
             sums = self._clipped_sums(forms, sizes, counts, mechanism.l2_norm_clip)
-            return chunk + 1, [a + tf.reshape(b, a.shape) for a, b in zip(totals, sums, strict=True)]
+            return chunk + 1, [
+                a + tf.reshape(b, a.shape) for a, b in zip(totals, sums, strict=True)
+            ]
 
         # Counted in ones: XLA can miscount a loop whose stride overshoots its end.
         chunks = (batch.longest + self.chunk_size - 1) // self.chunk_size
@@ -86,11 +98,15 @@ class PrivateStep:
             lambda chunk, _: chunk < chunks,
             add_chunk,
             (0, [deviation * tf.reshape(d, w.shape) for d, w in zip(draws, weights, strict=True)]),
-            parallel_iterations=1,
+            parallel_iterations=_CHUNKS_AT_ONCE,
         )
         return [
-            _with_penalty(tf.cast(total / mechanism.batch_size, weight.dtype), variable, weight, replicas)
-            for total, variable, weight in zip(totals, self.model.trainable_variables, weights, strict=True)
+            _with_penalty(
+                tf.cast(total / mechanism.batch_size, weight.dtype), variable, weight, replicas
+            )
+            for total, variable, weight in zip(
+                totals, self.model.trainable_variables, weights, strict=True
+            )
         ]
 
     def _layer_seeds(self, secret: tf.Tensor, step: tf.Tensor, positions: tf.Tensor) -> tf.Tensor:
@@ -98,7 +114,9 @@ class PrivateStep:
         if not layers:
             return tf.zeros_like(positions)[:, None, None] + tf.zeros([0, 2], tf.int32)
         words = noise.random_words(secret, step, positions[:, None] * layers + tf.range(layers))
-        return tf.cast(tf.bitcast(tf.stack(words, axis=2), tf.int32), seed_states(self.model)[0].dtype)
+        return tf.cast(
+            tf.bitcast(tf.stack(words, axis=2), tf.int32), seed_states(self.model)[0].dtype
+        )
 
     def _clipped_sums(
         self, forms: list[Form], sizes: list[int], counts: tf.Tensor, clip: tf.Tensor
@@ -108,7 +126,9 @@ class PrivateStep:
         weights = tf.where(finite & counts, clip / tf.maximum(norms, clip), 0.0)
 
         def sums(keep: Keep) -> list[tf.Tensor]:
-            return [f.weighted_sum(weights, keep, size) for f, size in zip(forms, sizes, strict=True)]
+            return [
+                f.weighted_sum(weights, keep, size) for f, size in zip(forms, sizes, strict=True)
+            ]
 
         def keep_finite(values: tf.Tensor) -> tf.Tensor:
             return tf.where(tf.reshape(finite, [-1] + [1] * (values.shape.rank - 1)), values, 0.0)

@@ -16,7 +16,9 @@ from tfaudit.dp.step import Batch, Mechanism, PrivateStep
 class Training:
     """What `compile` was told, and the programs traced from it. Not a Keras object, so not saved."""
 
-    def __init__(self, model: keras.Model, optimizer: DPOptimizer, compiled: dict[str, Any]) -> None:
+    def __init__(
+        self, model: keras.Model, optimizer: DPOptimizer, compiled: dict[str, Any]
+    ) -> None:
         self._model, self._optimizer = model, optimizer
         self._jit, self._eager = compiled["jit_compile"], compiled["run_eagerly"]
         self._programs: dict[Any, Any] = {}
@@ -34,7 +36,9 @@ class Training:
         outputs = self._model(batch["x"], training=True)
         if self._objective is None:
             return tf.zeros(())
-        return self._objective.compute_loss(None, batch.get("y"), outputs, batch.get("sample_weight"))
+        return self._objective.compute_loss(
+            None, batch.get("y"), outputs, batch.get("sample_weight")
+        )
 
     def program(self, blank: Examples, config: DPConfig, chunk_size: int | None) -> Any:
         """`run(data, schedule, first, last, mechanism, secret)`, for examples like `blank`."""
@@ -55,7 +59,9 @@ class Training:
         strategy = self._model.distribute_strategy
         replicas = strategy.num_replicas_in_sync
 
-        def run(data: Any, schedule: Schedule, first: Any, last: Any, mechanism: Mechanism, secret: Any) -> None:
+        def run(
+            data: Any, schedule: Schedule, first: Any, last: Any, mechanism: Mechanism, secret: Any
+        ) -> None:
             def fetch(positions: tf.Tensor) -> tuple[Any, tf.Tensor]:
                 rows = tf.gather(schedule.rows, positions)
                 return tf.nest.map_structure(lambda part: tf.gather(part, rows), data), rows >= 0
@@ -63,7 +69,9 @@ class Training:
             def on_replica(number: tf.Tensor) -> None:
                 replica = tf.distribute.get_replica_context().replica_id_in_sync_group
                 begin, end = (tf.gather(schedule.offsets, number + side) for side in (0, 1))
-                begin, end = (begin + (end - begin) * (replica + side) // replicas for side in (0, 1))
+                begin, end = (
+                    begin + (end - begin) * (replica + side) // replicas for side in (0, 1)
+                )
                 batch = Batch(fetch, begin, end, end - begin)
                 apply_private_step(self._optimizer, step, batch, mechanism, secret, number)
 
@@ -74,7 +82,11 @@ class Training:
             tf.while_loop(lambda number: number < last, one_step, [first], parallel_iterations=1)
 
         # XLA cannot compile the exchange between replicas.
-        return run if self._eager else tf.function(run, jit_compile=step.xla and replicas == 1, autograph=False)
+        return (
+            run
+            if self._eager
+            else tf.function(run, jit_compile=step.xla and replicas == 1, autograph=False)
+        )
 
 
 class _Objective(keras.Model):

@@ -51,7 +51,9 @@ class Target:
     def typical_norm(self) -> float:
         return float(np.sqrt(np.einsum("ij,ij->i", self.matrix, self.matrix)).mean()) or 1.0
 
-    def quiet_inputs(self, count: int, norms: tuple[float, ...], valid_range: ValidRange) -> np.ndarray:
+    def quiet_inputs(
+        self, count: int, norms: tuple[float, ...], valid_range: ValidRange
+    ) -> np.ndarray:
         """Inputs along the lowest-variance directions: [norms, count, ...].
 
         Norms are multiples of a typical record's. The result is kept, so a sweep pays once.
@@ -80,7 +82,9 @@ class Target:
 
     def label(self, name: Any) -> int:
         if name not in self.classes:
-            raise SettingError(f"Unknown label {name!r}. The classes are {list(self.classes)[:12]}.")
+            raise SettingError(
+                f"Unknown label {name!r}. The classes are {list(self.classes)[:12]}."
+            )
         return self.classes.index(name)
 
 
@@ -170,4 +174,6 @@ def losses(logits: np.ndarray, labels: Any) -> np.ndarray:
 
 def contrast(queries: list[float], classes: int, label: int, rival: int) -> np.ndarray:
     """Weights on logits: the label against its rival, weighted over the queries."""
-    return np.outer(queries, np.eye(1, classes, label) - np.eye(1, classes, rival)).astype(np.float32)
+    return np.outer(queries, np.eye(1, classes, label) - np.eye(1, classes, rival)).astype(
+        np.float32
+    )

@@ -53,7 +53,10 @@ class OneRunAttack:
 
 def _either(present: Change, absent: Change) -> Callable[[np.ndarray], tuple[Change, None]]:
     def include(coins: np.ndarray) -> tuple[Change, None]:
-        parts = (np.concatenate([a[coins], b[~coins[: len(b)]]]) for a, b in zip(present, absent, strict=True))
+        parts = (
+            np.concatenate([a[coins], b[~coins[: len(b)]]])
+            for a, b in zip(present, absent, strict=True)
+        )
         return Change(*parts), None
 
     return include
@@ -73,7 +76,9 @@ class InputCanaries(OneRunAttack):
     def plan(self, target: Target, context: Context, start: Start) -> Flock:
         records, features = target.matrix.shape
         default = min(features // 2, records // 8, 1000)
-        count = self.count_within(default, min(features, records // 2), "by the features and half the records")
+        count = self.count_within(
+            default, min(features, records // 2), "by the features and half the records"
+        )
         points = target.quiet_inputs(count, (1.0,), self.valid_range)[0]
         classes = len(target.classes)
         labels = context.rng.integers(classes, size=count)
@@ -131,7 +136,9 @@ class GradientCanaries(OneRunAttack):
 
     def count_for(self, target: Target) -> int:
         weights = sum(int(np.prod(v.shape)) for v in target.model.trainable_variables)
-        return self.count_within(min(weights // 2, 500_000), weights, "one for each trainable weight")
+        return self.count_within(
+            min(weights // 2, 500_000), weights, "one for each trainable weight"
+        )
 
     def plan(self, target: Target, context: Context, start: Start) -> Flock:
         count = self.count_for(target)
@@ -151,7 +158,9 @@ def _clean_activity(target: Target, start: Start) -> np.ndarray:
     import tensorflow as tf
 
     model = target.model
-    weights = [tf.constant(w) for w in start.trainable or [v.numpy() for v in model.trainable_variables]]
+    weights = [
+        tf.constant(w) for w in start.trainable or [v.numpy() for v in model.trainable_variables]
+    ]
     activity: np.ndarray = np.zeros(1)
     for batch in np.array_split(target.x[:: max(len(target.x) // 256, 1)], 4):
         with tf.GradientTape() as tape:
@@ -159,5 +168,7 @@ def _clean_activity(target: Target, start: Start) -> np.ndarray:
             outputs, _ = model.stateless_call(weights, model.non_trainable_variables, batch)
             size = tf.reduce_sum(tf.square(outputs))
         gradients = tape.gradient(size, weights, unconnected_gradients="zero")
-        activity = activity + np.concatenate([np.abs(tf.convert_to_tensor(g)).ravel() for g in gradients])
+        activity = activity + np.concatenate(
+            [np.abs(tf.convert_to_tensor(g)).ravel() for g in gradients]
+        )
     return activity

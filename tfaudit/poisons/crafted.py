@@ -80,7 +80,11 @@ def _reserve_two_units(
 
 
 def _set_margin(
-    model: keras.Model, point: np.ndarray, labels: tuple[int, int], margin: float, probabilities: bool
+    model: keras.Model,
+    point: np.ndarray,
+    labels: tuple[int, int],
+    margin: float,
+    probabilities: bool,
 ) -> list[np.ndarray]:
     """The least change to the last kernel that gives the poison this margin."""
     weights = [variable.numpy() for variable in model.trainable_variables]
@@ -88,7 +92,9 @@ def _set_margin(
     with tf.GradientTape() as tape:
         logits = as_logits(model(point), probabilities)[0]
         now = logits[labels[0]] - logits[labels[1]]
-    slope = tape.gradient(now, model.trainable_variables[last].value, unconnected_gradients="zero").numpy()
+    slope = tape.gradient(
+        now, model.trainable_variables[last].value, unconnected_gradients="zero"
+    ).numpy()
     weights[last] += (margin - float(now)) * slope / max(float(np.sum(slope**2)), 1e-12)
     return weights
 
@@ -99,7 +105,10 @@ def silence_units(model: keras.Model, coordinates: int) -> list[np.ndarray]:
     hidden = [
         layer
         for layer in model.layers[:-1]
-        if type(layer) is keras.layers.Dense and layer.trainable and layer.use_bias and layer.activation in flat
+        if type(layer) is keras.layers.Dense
+        and layer.trainable
+        and layer.use_bias
+        and layer.activation in flat
     ]
     if not hidden:
         raise SettingError("A crafted start for gradient canaries needs a hidden Dense layer.")

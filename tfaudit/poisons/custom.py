@@ -59,12 +59,16 @@ class Poison(Attack):
 def _inputs(name: str, values: Any, target: Target) -> np.ndarray:
     inputs, shape = np.asarray(values, np.float32), target.x.shape[1:]
     if shape not in (inputs.shape, inputs.shape[1:]) or not inputs.size:
-        raise SettingError(f"The poison's {name} has shape {inputs.shape}, but a record has {shape}.")
+        raise SettingError(
+            f"The poison's {name} has shape {inputs.shape}, but a record has {shape}."
+        )
     return inputs.reshape(-1, *shape)
 
 
 def _labels(name: str, values: Any, target: Target, records: int) -> np.ndarray:
     labels = np.array([target.label(label) for label in np.ravel(values).tolist()])
     if len(labels) != records:
-        raise SettingError(f"The poison has {records} records, but {name} has {len(labels)} labels.")
+        raise SettingError(
+            f"The poison has {records} records, but {name} has {len(labels)} labels."
+        )
     return labels

@@ -67,7 +67,11 @@ def split_frozen(model: keras.Model) -> Split | None:
     except (AttributeError, ValueError):  # Subclassed, or something bypasses the cut.
         return None
     same = list(map(id, head.trainable_variables)) == list(map(id, model.trainable_variables))
-    return Split(front, head) if same and len(front.outputs) == 1 and not front.trainable_weights else None
+    return (
+        Split(front, head)
+        if same and len(front.outputs) == 1 and not front.trainable_weights
+        else None
+    )
 
 
 def build_head(build_model: Callable[[], keras.Model]) -> keras.Model:

@@ -53,10 +53,16 @@ def pretrained_layers(data_dir: str | None = None, *, verbose: bool = False) -> 
         ],
         name="pretrained",
     )
-    classifier = layers.Dense(len(data.classes), kernel_initializer=keras.initializers.GlorotNormal(5))
+    classifier = layers.Dense(
+        len(data.classes), kernel_initializer=keras.initializers.GlorotNormal(5)
+    )
     model = keras.Sequential([front, classifier])
-    model.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True), metrics=["accuracy"])
-    model.fit(data.x, data.y, batch_size=128, epochs=_EPOCHS, shuffle=False, verbose=2 if verbose else 0)
+    model.compile(
+        "adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True), metrics=["accuracy"]
+    )
+    model.fit(
+        data.x, data.y, batch_size=128, epochs=_EPOCHS, shuffle=False, verbose=2 if verbose else 0
+    )
     path.parent.mkdir(parents=True, exist_ok=True)
     unfinished = path.with_name(f"{os.getpid()}.keras")
     front.save(unfinished)

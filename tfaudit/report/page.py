@@ -46,17 +46,32 @@ def _pictures(report: Any) -> list[tuple[str, str, str]]:
     from tfaudit.report import plots
 
     if report.kind == "sweep":
-        chosen = [("Measured against claimed ε", text.sweep_note(report), plots.measured_against_claimed)]
+        chosen = [
+            ("Measured against claimed ε", text.sweep_note(report), plots.measured_against_claimed)
+        ]
     else:
         chosen = [
-            ("Scores", "The less the two overlap, the more the training leaks.", plots.score_distributions),
-            ("Trade-off curve", "What the test achieves at each threshold. Correct training stays under the claim.", plots.trade_off),
+            (
+                "Scores",
+                "The less the two overlap, the more the training leaks.",
+                plots.score_distributions,
+            ),
+            (
+                "Trade-off curve",
+                "What the test achieves at each threshold. Correct training stays under the claim.",
+                plots.trade_off,
+            ),
         ]
         if report.kind == "paired":
             caption = "For orientation: only the planned number of trials gives a valid bound."
             chosen.append(("The bound as trials grow", caption, plots.growth))
         if report.poison is not None:
-            about = "".join(f" {k.replace('_', ' ').capitalize()}: {v}." for k, v in report.evidence["poison"].items())
+            about = "".join(
+                f" {k.replace('_', ' ').capitalize()}: {v}."
+                for k, v in report.evidence["poison"].items()
+            )
             span = f"Values from {np.min(report.poison):.3g} to {np.max(report.poison):.3g}."
             chosen.append(("The poison", span + about, plots.poison))
-    return [(title, caption, base64.b64encode(draw(report)).decode()) for title, caption, draw in chosen]
+    return [
+        (title, caption, base64.b64encode(draw(report)).decode()) for title, caption, draw in chosen
+    ]

@@ -26,7 +26,9 @@ _STYLE: Any = {
 }
 
 
-def _svg(width: float = 4.6, height: float = 3.2) -> Callable[[Callable[..., None]], Callable[[Any], bytes]]:
+def _svg(
+    width: float = 4.6, height: float = 3.2
+) -> Callable[[Callable[..., None]], Callable[[Any], bytes]]:
     """Turns `draw(axes, report)` into a function from a report to an image."""
 
     def decorate(draw: Callable[..., None]) -> Callable[[Any], bytes]:
@@ -59,9 +61,21 @@ def score_distributions(axes: Axes, result: Any) -> None:
     what = "canary" if result.kind == "one run" else "poison"
     for scores, name, colour in zip(sides, ("with", "without"), (MEASURED, MUTED), strict=True):
         shown = np.clip(np.nan_to_num(scores, nan=np.inf), edges[0], edges[-1])
-        axes.stairs(np.histogram(shown, edges)[0], edges, fill=True, alpha=0.55, color=colour, label=f"{name} the {what}")
+        axes.stairs(
+            np.histogram(shown, edges)[0],
+            edges,
+            fill=True,
+            alpha=0.55,
+            color=colour,
+            label=f"{name} the {what}",
+        )
     if threshold is not None:
-        axes.axvline(np.clip(threshold, edges[0], edges[-1]), color="black", linestyle="--", label="threshold")
+        axes.axvline(
+            np.clip(threshold, edges[0], edges[-1]),
+            color="black",
+            linestyle="--",
+            label="threshold",
+        )
     axes.set(xlabel="score", ylabel="canaries" if result.kind == "one run" else "models")
     axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=3, fontsize=8, columnspacing=1)
 
@@ -79,11 +93,18 @@ def trade_off(axes: Axes, result: Any) -> None:
         grid = np.linspace(0, 1, 400)
         under = [low.at_least_with[low.at_most_without <= rate].max(initial=0) for rate in grid]
         over = [high.at_most_without[high.at_least_with >= rate].min(initial=1) for rate in grid]
-        axes.fill_between(grid, under, over, color=MEASURED, alpha=0.18, linewidth=0, label="confidence band")
+        axes.fill_between(
+            grid, under, over, color=MEASURED, alpha=0.18, linewidth=0, label="confidence band"
+        )
     grid = np.linspace(0, 1, 200) ** 2
     if result.claimed_epsilon != result.epsilon_upper:
         claim = np.array([min(result.claimed_epsilon, 500)]), np.array([settings["delta"]])
-        axes.plot(grid, curves.hit_rate_under(*claim, size, grid), color=CLAIMED, label="most that the claim allows")
+        axes.plot(
+            grid,
+            curves.hit_rate_under(*claim, size, grid),
+            color=CLAIMED,
+            label="most that the claim allows",
+        )
     elif result.kind != "scores":
         config = DPConfig(**{name: settings[name] for name in DPConfig.__dataclass_fields__})
         allowed = curves.allowed_hit_rate(config, settings["neighbours"], size, grid)
@@ -97,11 +118,15 @@ def trade_off(axes: Axes, result: Any) -> None:
 def growth(axes: Axes, result: Any) -> None:
     (with_, without), found = _scores(result), result.evidence
     trials = np.unique(np.linspace(1, min(len(with_), len(without)), 60).astype(int))
-    counts = [lower.count_hits(with_[:n], without[:n], found["threshold"], found["alpha"]) for n in trials]
+    counts = [
+        lower.count_hits(with_[:n], without[:n], found["threshold"], found["alpha"]) for n in trials
+    ]
     options = result.settings["delta"], found["poison_size"]
     axes.plot(trials, [c.epsilon(*options) for c in counts], color=MEASURED, label="lower bound")
     perfect = f"a perfect test, at poison size {found['poison_size']}"
-    axes.plot(trials, [c.perfect().epsilon(*options) for c in counts], "--", color=MUTED, label=perfect)
+    axes.plot(
+        trials, [c.perfect().epsilon(*options) for c in counts], "--", color=MUTED, label=perfect
+    )
     axes.set(xlabel="trials a side", ylabel="ε", ylim=(0, None))
     axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2, fontsize=8)
 
@@ -111,7 +136,9 @@ def poison(axes: Axes, result: Any) -> None:
     record = np.asarray(result.poison, float)
     record = record[..., 0] if record.ndim == 3 and record.shape[-1] == 1 else record
     if record.ndim == 2 or record.shape[2:] == (3,):
-        axes.imshow((record - record.min()) / (np.ptp(record) or 1), cmap="gray", interpolation="none")
+        axes.imshow(
+            (record - record.min()) / (np.ptp(record) or 1), cmap="gray", interpolation="none"
+        )
         axes.set_axis_off()
     else:
         axes.plot(record.ravel(), color=MEASURED, linewidth=1)
@@ -125,11 +152,18 @@ def measured_against_claimed(axes: Axes, sweep: Any) -> None:
     lines: dict[str, list[tuple[int, float]]] = {}
     for result in sweep.results:
         name = f"{result.settings['init']} start, clip {result.settings['l2_norm_clip']:g}"
-        lines.setdefault(name, []).append((claims.index(round(result.claimed_epsilon, 2)), result.epsilon_lower))
+        lines.setdefault(name, []).append(
+            (claims.index(round(result.claimed_epsilon, 2)), result.epsilon_lower)
+        )
     for name, points in lines.items():
         axes.plot(*zip(*sorted(points), strict=True), marker="o", label=name)
-    top = 1.15 * max(max(result.epsilon_ceiling, result.epsilon_lower) for result in sweep.results) or 1
-    axes.plot([c if math.isfinite(c) else np.nan for c in claims], "s--", color="black", label="claimed")
+    top = (
+        1.15 * max(max(result.epsilon_ceiling, result.epsilon_lower) for result in sweep.results)
+        or 1
+    )
+    axes.plot(
+        [c if math.isfinite(c) else np.nan for c in claims], "s--", color="black", label="claimed"
+    )
     axes.axhline(sweep.results[0].epsilon_ceiling, color=MUTED, linestyle=":", label="ceiling")
     axes.set_xticks(range(len(claims)), [number(claim) for claim in claims])
     axes.set(xlabel="claimed ε", ylabel="measured ε (lower bound)", ylim=(0, top))

@@ -25,7 +25,9 @@ class Bar(Progress):
         if self._bar is None and not self._silent:
             layout = "{l_bar}{bar}| {n}/{total} models, {rate_noinv_fmt}, {remaining} left"
             options = {"bar_format": layout, "mininterval": self._interval, "maxinterval": 15}
-            self._bar = auto.tqdm(None, "Training", models, unit="", initial=self._done, smoothing=0.1, **options)
+            self._bar = auto.tqdm(
+                None, "Training", models, unit="", initial=self._done, smoothing=0.1, **options
+            )
         if self._bar is not None:
             self._bar.total = max(models, self._done)
 

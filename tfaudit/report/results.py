@@ -50,7 +50,9 @@ class Report:
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Writes result.json and report.html. Each appears whole or not at all."""
         folder = pathlib.Path(folder).expanduser()
-        lines = (f" {json.dumps(k)}: {json.dumps(v, allow_nan=False)}" for k, v in self.as_dict().items())
+        lines = (
+            f" {json.dumps(k)}: {json.dumps(v, allow_nan=False)}" for k, v in self.as_dict().items()
+        )
         _write(folder / "result.json", "{\n" + ",\n".join(lines) + "\n}\n")
         _write(folder / "report.html", self.html())
 
@@ -78,7 +80,10 @@ class Sweep(Report):
         for result in self.results:
             for look in result.evidence["looks"]:
                 shared = Counts(**{**look, "alpha": look["alpha"] / len(self.results)})
-                if shared.epsilon(result.settings["delta"], result.evidence["poison_size"]) > result.claimed_epsilon:
+                if (
+                    shared.epsilon(result.settings["delta"], result.evidence["poison_size"])
+                    > result.claimed_epsilon
+                ):
                     return VIOLATION
         return NO_VIOLATION
 
@@ -87,7 +92,10 @@ def _strict(value: Any, in_list: bool = False) -> Any:
     if isinstance(value, Report):
         return value.as_dict()
     if dataclasses.is_dataclass(value) or isinstance(value, dict):
-        return {key: _strict(part) for key, part in (value if isinstance(value, dict) else vars(value)).items()}
+        return {
+            key: _strict(part)
+            for key, part in (value if isinstance(value, dict) else vars(value)).items()
+        }
     if isinstance(value, (list, tuple)):
         return [_strict(part, in_list=True) for part in value]
     if isinstance(value, float) and not math.isfinite(value):
@@ -126,10 +134,15 @@ def _from_dict(data: dict[str, Any]) -> Report:
         return Sweep(**fields | {"results": [_from_dict(result) for result in fields["results"]]})
     if fields["kind"] == "check":
         fields["measurements"] = [Measurement(**line) for line in fields["measurements"]]
-        return Outcome(**fields | {"findings": [Finding(**finding) for finding in fields["findings"]]})
+        return Outcome(
+            **fields | {"findings": [Finding(**finding) for finding in fields["findings"]]}
+        )
     for name in ("scores_with", "scores_without"):
         fields[name] = [float(score) for score in fields[name]]
-    for figures, names in ((fields, ("epsilon_upper", "claimed_epsilon")), (fields["curve_based"], fields["curve_based"])):
+    for figures, names in (
+        (fields, ("epsilon_upper", "claimed_epsilon")),
+        (fields["curve_based"], fields["curve_based"]),
+    ):
         figures.update({name: math.inf for name in names if figures[name] is None})
     return Result(**fields)
 

@@ -69,7 +69,14 @@ def figures(result: Any) -> list[tuple[str, str, str]]:
         rows.append(("Upper bound", number(result.epsilon_upper), promise))
     if result.claimed_epsilon != result.epsilon_upper:
         rows.append(("Claim", number(result.claimed_epsilon), "as you stated it"))
-    return [*rows, ("Ceiling", number(result.epsilon_ceiling), "the most that a perfect attack could prove with these trials")]
+    return [
+        *rows,
+        (
+            "Ceiling",
+            number(result.epsilon_ceiling),
+            "the most that a perfect attack could prove with these trials",
+        ),
+    ]
 
 
 def evidence(result: Any) -> str:
@@ -89,31 +96,47 @@ def cautions(result: Any) -> list[str]:
     """What a reader could get wrong."""
     notes = []
     if result.evidence["at_ceiling"]:
-        notes.append("The test never erred, so the bound is at its ceiling: more trials would prove more.")
+        notes.append(
+            "The test never erred, so the bound is at its ceiling: more trials would prove more."
+        )
     if result.evidence["broken_models"]:
-        notes.append(f"{result.evidence['broken_models']} models ended in NaN. They count as evidence.")
+        notes.append(
+            f"{result.evidence['broken_models']} models ended in NaN. They count as evidence."
+        )
     if result.verdict != VIOLATION:
         notes.append("A low bound certifies nothing: a better attack may find more.")
         if result.epsilon_ceiling <= result.claimed_epsilon < math.inf:
-            notes.append("The claim lies beyond the ceiling, so this audit could not have refuted it.")
+            notes.append(
+                "The claim lies beyond the ceiling, so this audit could not have refuted it."
+            )
     return notes
 
 
 def curve_notes(result: Any) -> list[str]:
     """The figures that rest on an assumption, each with it."""
     found = result.curve_based
-    notes = [line.format(number(found[key], math.floor)) + "." for key, line in _CURVE_FIGURES.items() if key in found]
+    notes = [
+        line.format(number(found[key], math.floor)) + "."
+        for key, line in _CURVE_FIGURES.items()
+        if key in found
+    ]
     if math.isfinite(noise := found.get("noise_multiplier_at_most", math.inf)):
         claimed = result.settings["noise_multiplier"]
         outcome = ": the evidence contradicts the claimed mechanism" if noise < claimed else ""
-        notes.append(f"Then its noise multiplier is at most {noise:.3g} (claimed: {claimed:.3g}){outcome}.")
+        notes.append(
+            f"Then its noise multiplier is at most {noise:.3g} (claimed: {claimed:.3g}){outcome}."
+        )
     return notes
 
 
 def threat_model(result: Any) -> list[str]:
     settings = result.settings
     if result.kind == "scores":
-        chosen = "was searched for, at a cost in α" if settings["threshold"] is None else "must have been chosen without them"
+        chosen = (
+            "was searched for, at a cost in α"
+            if settings["threshold"] is None
+            else "must have been chosen without them"
+        )
         return [f"The scores are taken to come from independent models. The threshold {chosen}."]
     size = result.evidence.get("poison_size", 1)
     records = "a canary" if result.kind == "one run" else f"{size} poison record{'s' * (size > 1)}"
@@ -140,8 +163,16 @@ def sweep_rows(sweep: Any) -> list[list[str]]:
     rows = [["noise", "clip", "start", "claimed ε", "measured ε", "ceiling", "poison size"]]
     for result in sweep.results:
         settings = result.settings
-        run = f"{settings['noise_multiplier']:.3g}", f"{settings['l2_norm_clip']:g}", settings["init"]
-        found = number(result.claimed_epsilon), number(result.epsilon_lower, math.floor), number(result.epsilon_ceiling)
+        run = (
+            f"{settings['noise_multiplier']:.3g}",
+            f"{settings['l2_norm_clip']:g}",
+            settings["init"],
+        )
+        found = (
+            number(result.claimed_epsilon),
+            number(result.epsilon_lower, math.floor),
+            number(result.epsilon_ceiling),
+        )
         rows.append([*run, *found, str(result.evidence["poison_size"])])
     return rows
 
@@ -159,15 +190,21 @@ def python_call(report: Any) -> str:
     settings = (report.results[0] if report.kind == "sweep" else report).settings
 
     def keywords(*names: str) -> str:
-        return ", ".join(f"{name}={settings[name]!r}" for name in names if settings.get(name) is not None)
+        return ", ".join(
+            f"{name}={settings[name]!r}" for name in names if settings.get(name) is not None
+        )
 
     if report.kind == "check":
         return f"tfaudit.check_trainer({settings['trainer']}, {keywords('sampling', 'alpha')})"
     if report.kind == "scores":
         return f"tfaudit.audit_scores(scores_with, scores_without, {keywords(*settings)})"
-    run = keywords("l2_norm_clip", "noise_multiplier", "batch_size", "epochs", "learning_rate", "sampling")
+    run = keywords(
+        "l2_norm_clip", "noise_multiplier", "batch_size", "epochs", "learning_rate", "sampling"
+    )
     attack = keywords("tune", "count", "label", "trigger_size", "valid_range")
-    audit = keywords(*_AUDIT_KEYWORDS.split()) + (f", trainer={settings['trainer']}" if settings["trainer"] else "")
+    audit = keywords(*_AUDIT_KEYWORDS.split()) + (
+        f", trainer={settings['trainer']}" if settings["trainer"] else ""
+    )
     if report.kind == "sweep":
         inits = list(dict.fromkeys(result.settings["init"] for result in report.results))
         call = f"sweep(build_model, x, y, configs, inits={inits}"
@@ -185,7 +222,9 @@ def _check_headline(check: Any) -> str:
     if not check.passed:
         return "Inconclusive: the clipping, the sampler or the noise could not be measured."
     ran = len(check.measurements) - len(check.not_run)
-    return f"Passed: {ran} probes found nothing" + (f", and {len(check.not_run)} did not run." if check.not_run else ".")
+    return f"Passed: {ran} probes found nothing" + (
+        f", and {len(check.not_run)} did not run." if check.not_run else "."
+    )
 
 
 def _table(rows: Any) -> str:
@@ -200,9 +239,16 @@ def _paragraph(sentences: list[str]) -> str:
 def render(report: Any) -> str:
     parts = [headline(report)]
     if report.kind == "check":
-        parts += [textwrap.fill(f"- {finding}", _WIDTH, subsequent_indent="  ") for finding in report.findings]
+        parts += [
+            textwrap.fill(f"- {finding}", _WIDTH, subsequent_indent="  ")
+            for finding in report.findings
+        ]
         lines = [
-            (line.probe, line.status, f"{line.claimed} → {line.measured}" if line.claimed else line.measured)
+            (
+                line.probe,
+                line.status,
+                f"{line.claimed} → {line.measured}" if line.claimed else line.measured,
+            )
             for line in report.measurements
         ]
         parts.append(_table([("probe", "status", "claimed → measured"), *lines]))
@@ -212,7 +258,11 @@ def render(report: Any) -> str:
         parts += [_table(figures(report)), _paragraph([evidence(report), *cautions(report)])]
         parts.append(_paragraph(threat_model(report)))
         if report.curve_based:
-            parts.append(_paragraph(["With an assumption, and not part of the verdict:", *curve_notes(report)]))
+            parts.append(
+                _paragraph(
+                    ["With an assumption, and not part of the verdict:", *curve_notes(report)]
+                )
+            )
         if report.models_trained:
             parts.append(_paragraph([cost(report)]))
     return "\n\n".join(parts)

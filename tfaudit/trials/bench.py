@@ -48,7 +48,9 @@ class Bench:
         for place, initializer in self._initializers:
             if start.fresh:
                 config = {**initializer.get_config(), "seed": int(rng.integers(1, 2**31 - 1))}
-                weights[place] = np.asarray(type(initializer).from_config(config)(weights[place].shape))
+                weights[place] = np.asarray(
+                    type(initializer).from_config(config)(weights[place].shape)
+                )
             weights[place] = weights[place] * np.float32(start.scale)
         return weights
 
@@ -81,7 +83,9 @@ class Bench:
         if changes:
             read["changes"] = tf.stack(changes)
         if coordinates is not None:
-            read["changes"] = tf.gather(tf.concat([tf.reshape(m, [-1]) for m in moved], 0), coordinates)
+            read["changes"] = tf.gather(
+                tf.concat([tf.reshape(m, [-1]) for m in moved], 0), coordinates
+            )
         return {**read, "sample": self._logits(self._sample)}
 
 

@@ -31,7 +31,9 @@ class Cluster:
         try:
             import ray
         except ImportError:
-            raise SettingError('ray_address needs Ray: pip install ".[ray]" in the checkout.') from None
+            raise SettingError(
+                'ray_address needs Ray: pip install ".[ray]" in the checkout.'
+            ) from None
 
         self._connected_here = not ray.is_initialized()
         if self._connected_here:

@@ -97,14 +97,23 @@ class Engine:
     def train(self, arm: Arm, runs: list[Run]) -> list[list[np.ndarray]]:
         """The final trainable weights of each run."""
         stacked, shared, chunk_size = self.arguments(arm, runs)
-        signature = (chunk_size, *(np.shape(part) for part in tf.nest.flatten((stacked, shared))))
+        signature = (
+            chunk_size,
+            *(tuple(p.shape) for p in tf.nest.flatten((stacked, shared)) if p is not None),
+        )
         if signature not in self._compiled:
             began = time.perf_counter()
-            self.program(stacked, shared._replace(steps=np.int32(0)), chunk_size)
+            self.program(stacked, shared._replace(steps=tf.constant(0)), chunk_size)
             self._compiled.add(signature)
             self._compile_seconds += time.perf_counter() - began
         finals = [weight.numpy() for weight in self.program(stacked, shared, chunk_size)]
         return [[weight[index] for weight in finals] for index in range(len(runs))]
+
+    def compiler_ir(self, arm: Arm, runs: list[Run], stage: str) -> str:
+        """The XLA program for these runs, as text."""
+        return str(
+            self.program.experimental_get_compiler_ir(*self.arguments(arm, runs))(stage=stage)
+        )
 
     def arguments(self, arm: Arm, runs: list[Run]) -> tuple[Run, Shared, int]:
         """The arguments of `program`."""
@@ -132,6 +141,7 @@ class Engine:
             longest=np.diff(stacked.offsets).max(0),
             pushes=self._pushes(arm, runs[0].start),
         )
+        stacked, shared = tf.nest.map_structure(_as_tensor, (stacked, shared))
         return stacked, shared, self._survey.chunk_size(config)
 
     def _pushes(self, arm: Arm, weights: list[np.ndarray]) -> Pushes | None:
@@ -141,7 +151,9 @@ class Engine:
         by_weight[arm.probe.coordinates] = arm.pushes
         config = arm.config
         shuffled = np.bool_(config.sampling == "shuffle")
-        return Pushes(by_weight, np.float64(config.sampling_rate), np.int32(config.steps_per_epoch), shuffled)
+        return Pushes(
+            by_weight, np.float64(config.sampling_rate), np.int32(config.steps_per_epoch), shuffled
+        )
 
     def _stack_that_fits(self, arm: Arm) -> int:
         """A CPU is fastest with one model in its cache; a GPU needs many to be busy."""
@@ -149,20 +161,28 @@ class Engine:
             return 1
         chunk = self._survey.chunk_size(arm.config)
         weights = self._bench.model.count_params()
-        floats = 3 * chunk * self._survey.floats_per_example + 6 * weights + arm.config.steps * arm.config.batch_size
+        floats = (
+            3 * chunk * self._survey.floats_per_example
+            + 6 * weights
+            + arm.config.steps * arm.config.batch_size
+        )
         # TensorFlow does not tell a GPU's size. Guess, and halve when memory runs out.
         room = _GPU_BYTES_GUESS // (4 * floats)
         return int(2 ** math.floor(math.log2(np.clip(room, 1, _MOST_STACKED))))
 
     def _train_stack(self, runs: Run, shared: Shared, chunk_size: int) -> list[tf.Tensor]:
-        private = PrivateStep(self._bench.model, self._batch_loss, chunk_size, self._xla, runs.rows.shape[0] > 1)
+        private = PrivateStep(
+            self._bench.model, self._batch_loss, chunk_size, self._xla, runs.rows.shape[0] > 1
+        )
         if private.stacked:
-            return tf.vectorized_map(lambda run: self._train(private, run, shared), runs, warn=False)
+            return tf.vectorized_map(
+                lambda run: self._train(private, run, shared), runs, warn=False
+            )
         run = tf.nest.map_structure(lambda part: part[0], runs)
         return [weight[None] for weight in self._train(private, run, shared)]
 
-    def _batch_loss(self, batch: tuple[tf.Tensor, tf.Tensor]) -> tf.Tensor:
-        return self._loss(batch[1], self._bench.model(batch[0], training=True))
+    def _batch_loss(self, batch: dict[str, tf.Tensor]) -> tf.Tensor:
+        return self._loss(batch["y"], self._bench.model(batch["x"], training=True))
 
     def _train(self, private: PrivateStep, run: Run, shared: Shared) -> list[tf.Tensor]:
         def fetch(positions: tf.Tensor) -> tuple[Any, tf.Tensor]:
@@ -170,7 +190,7 @@ class Engine:
             x, y, slots = (tf.gather(table, rows) for table in shared[:3])
             x = tf.cast(x, tf.float32) / 255 if x.dtype == tf.uint8 else x
             x = tf.where(slots[:, None] >= 0, tf.gather(shared.changed_x, tf.maximum(slots, 0)), x)
-            return (tf.reshape(x, [-1, *self._subject.x.shape[1:]]), y), y != BLANK
+            return {"x": tf.reshape(x, [-1, *self._subject.x.shape[1:]]), "y": y}, y != BLANK
 
         def train_step(step: tf.Tensor, weights: list[tf.Tensor]) -> tuple[Any, ...]:
             begin, end = tf.gather(run.offsets, step), tf.gather(run.offsets, step + 1)
@@ -200,6 +220,10 @@ def _with_pushes(
     added = joins * by_weight * shared.mechanism.l2_norm_clip / shared.mechanism.batch_size
     parts = tf.split(added, [math.prod(gradient.shape) for gradient in gradients])
     return [g + tf.reshape(part, g.shape) for g, part in zip(gradients, parts, strict=True)]
+
+
+def _as_tensor(value: Any) -> tf.Tensor | None:
+    return None if value is None else tf.convert_to_tensor(value)
 
 
 def _compact(x: np.ndarray) -> tf.Tensor:

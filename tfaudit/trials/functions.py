@@ -41,7 +41,9 @@ class FileFunction:
             tree = ast.parse(source, file)
         except (OSError, SyntaxError, UnicodeError) as error:
             raise SettingError(f"Cannot read {file}: {error}") from None
-        mentioned = {getattr(node, key, None) for node in ast.walk(tree) for key in ("name", "id", "asname")}
+        mentioned = {
+            getattr(node, key, None) for node in ast.walk(tree) for key in ("name", "id", "asname")
+        }
         if not mentioned & {name, "*"}:
             raise SettingError(f"{file} defines no {name}.")
         return cls(str(path), name, source)
@@ -110,7 +112,11 @@ def fingerprint(*values: Any) -> str:
 
 def _parts(value: Any) -> list[Any]:
     if isinstance(value, FileFunction):
-        return [value.name, value.source, *_neighbours(pathlib.Path(value.path), value.source, set())]
+        return [
+            value.name,
+            value.source,
+            *_neighbours(pathlib.Path(value.path), value.source, set()),
+        ]
     if isinstance(value, dict):
         return list(value.items())
     if isinstance(value, (list, tuple)):
@@ -131,7 +137,11 @@ def _parts(value: Any) -> list[Any]:
     owner = value if inspect.isclass(value) else type(value)
     plain = [v for v in getattr(value, "__dict__", {}).values() if isinstance(v, (int, float))]
     methods = [method for method in vars(owner).values() if inspect.isfunction(method)]
-    library = inspect.ismodule(value) or owner.__module__.split(".")[0] in ("keras", "tensorflow", "torch")
+    library = inspect.ismodule(value) or owner.__module__.split(".")[0] in (
+        "keras",
+        "tensorflow",
+        "torch",
+    )
     return [owner.__name__] if library else [owner.__name__, plain, methods]
 
 

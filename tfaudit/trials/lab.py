@@ -96,7 +96,9 @@ def _checksum(arm: Arm) -> float:
     """A projection of all that the arm holds, on which rounding has little effect."""
     arrays = [*arm.change[1:], arm.probe.queries, *(arm.start.trainable or [])]
     exact = [arm.change.slots, arm.probe.coordinates, arm.pushes]
-    total = sum(zlib.crc32(part.astype(np.int64).tobytes()) % 97 for part in exact if part is not None)
+    total = sum(
+        zlib.crc32(part.astype(np.int64).tobytes()) % 97 for part in exact if part is not None
+    )
     for array in arrays:
         values = np.nan_to_num(np.ravel(array).astype(float))
         total += values @ np.cos(np.arange(values.size)) / (np.linalg.norm(values) or 1)

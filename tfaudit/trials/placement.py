@@ -58,10 +58,16 @@ def _default_workers(subject: Subject, config: DPConfig, models: int) -> int:
         workers = 1 if has_gpu() else workers
     if subject.trainer is not None:
         return workers
-    return workers if workers > 1 and models * _seconds(subject, config) > _WORTH_STARTING_WORKERS else 0
+    return (
+        workers
+        if workers > 1 and models * _seconds(subject, config) > _WORTH_STARTING_WORKERS
+        else 0
+    )
 
 
 def _seconds(subject: Subject, config: DPConfig) -> float:
     """A rough guess at one trial of the engine. A convolution uses each weight many times."""
     uses = sum(weight.size * (100 if weight.ndim > 2 else 1) for weight in subject.weights or [])
-    return 0.003 + config.steps * (3e-5 + config.batch_size * (subject.x[0].size * 2e-10 + uses * 3e-11))
+    return 0.003 + config.steps * (
+        3e-5 + config.batch_size * (subject.x[0].size * 2e-10 + uses * 3e-11)
+    )

@@ -61,7 +61,12 @@ def usable_cores() -> int:
 
 def worker_environment(threads: int) -> dict[str, str]:
     """One model on each core beats all cores on one model."""
-    names = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS")
+    names = (
+        "OMP_NUM_THREADS",
+        "OPENBLAS_NUM_THREADS",
+        "TF_NUM_INTRAOP_THREADS",
+        "TF_NUM_INTEROP_THREADS",
+    )
     return {
         **dict.fromkeys(names, str(threads)),
         "TF_CPP_MIN_LOG_LEVEL": "3",

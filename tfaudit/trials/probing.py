@@ -85,7 +85,9 @@ class Prober:
         before = [[weight.numpy() for weight in group] for group in groups]
         config = self._seeder.reseed(job.config, np.random.default_rng(job.entropy))
         try:
-            user.train_in_place(self._trainer, model, self._loss, job.x.copy(), job.y.copy(), config)
+            user.train_in_place(
+                self._trainer, model, self._loss, job.x.copy(), job.y.copy(), config
+            )
         except TrainerError:
             raise
         except Exception:

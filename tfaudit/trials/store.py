@@ -86,7 +86,9 @@ class Store:
         with self._explained(), self._db:
             self._db.execute("REPLACE INTO notes VALUES (?, ?)", [name, json.dumps(value)])
 
-    def add(self, arm: str, trials: Sequence[int], numbers: Sequence[np.ndarray], seconds: float) -> None:
+    def add(
+        self, arm: str, trials: Sequence[int], numbers: Sequence[np.ndarray], seconds: float
+    ) -> None:
         """Keeps the first result of each trial, so none is counted twice."""
         blobs = [np.asarray(row, "<f8").tobytes() for row in numbers]
         with self._explained(), self._db:
@@ -126,4 +128,6 @@ class Store:
 def _require_own_folder(folder: pathlib.Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     if (folder / "result.json").exists() and not (folder / FILE_NAME).exists():
-        raise StorageError(f"{folder} holds the result of something else. Choose another output_dir.")
+        raise StorageError(
+            f"{folder} holds the result of something else. Choose another output_dir."
+        )

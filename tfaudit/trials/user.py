@@ -52,7 +52,9 @@ class Seeder:
             kinds.append(tf.random.Generator)
         if keras_random := getattr(sys.modules.get("keras"), "random", None):
             kinds.append(getattr(keras_random, "SeedGenerator", random.Random))
-        self._generators = [item for item in gc.get_objects() if issubclass(type(item), tuple(kinds))]
+        self._generators = [
+            item for item in gc.get_objects() if issubclass(type(item), tuple(kinds))
+        ]
         gc.freeze()  # So that collecting after each trial skips the imported libraries.
 
     def reseed(self, config: DPConfig, rng: np.random.Generator) -> DPConfig:
@@ -83,7 +85,9 @@ def train_in_place(trainer: Any, model: Any, loss: Any, x: Any, y: Any, config: 
     if hasattr(returned, "get_weights") and not any(
         mine is theirs for mine in model.weights for theirs in returned.weights
     ):
-        raise TrainerError("The trainer returned another model. It must train the given one in place.")
+        raise TrainerError(
+            "The trainer returned another model. It must train the given one in place."
+        )
 
 
 def forget_models() -> None:

@@ -26,11 +26,15 @@ def step_size(gauge: Gauge) -> Reading:
         if np.abs(factors).min() < TOLERANCE * np.abs(factors).max():
             cause = "At a sampling rate of 1, records are missed: they are dropped, or drawn with replacement."
             return Reading(claimed, measured, cause)
-        cause = "Short gradients are rescaled: they are normalized, or clipped far below the clip norm."
+        cause = (
+            "Short gradients are rescaled: they are normalized, or clipped far below the clip norm."
+        )
         return Reading(claimed, measured, cause, leak=False)
     three = float(np.median(gauge.total("linear", x, epochs=3)[:BATCH] / lengths))
     if not near(three, 3 * typical):
-        cause = "It takes another number of steps, or is not plain SGD: momentum, decay or a schedule."
+        cause = (
+            "It takes another number of steps, or is not plain SGD: momentum, decay or a schedule."
+        )
         measured = f"{typical:.3g} and {three:.3g} steps' worth"
         return Reading("1 step in 1 epoch, and 3 in 3", measured, cause, leak=False)
     gauge.scale = gauge.kept["scale"] = typical
@@ -47,7 +51,9 @@ def clipping(gauge: Gauge) -> Reading:
     gauge.needs_scale()
     shapes = np.array([[1, 0, 0, 0, 0], [1, 0, 0, 0, 1], [1, 1, 1, 1, 0], [1, 0, 0, 0, 0]], float)
     shape = np.arange(BATCH) % 4
-    lengths = np.where(shape == 3, np.linspace(0.1, 0.95, BATCH), np.geomspace(1.2, 50 * _LONG, BATCH))
+    lengths = np.where(
+        shape == 3, np.linspace(0.1, 0.95, BATCH), np.geomspace(1.2, 50 * _LONG, BATCH)
+    )
     width = 5 * BATCH
     places = np.arange(BATCH)[:, None] * 4 + np.array([0, 1, 2, 3, width])
     x = np.zeros((BATCH, 2 * width))
@@ -74,14 +80,19 @@ def clipping(gauge: Gauge) -> Reading:
     if near(longest[1], np.sqrt(2) * longest[0]) and near(longest[2], longest[0]):
         cause = "Each variable is clipped on its own, not all together."
         return Reading(claimed, measured, cause, leak=norms.max() > 1 + TOLERANCE)
-    if np.ptp(factors[shape == 3]) > 0.01 * factors[shape == 3].max() and norms[lengths > 1].min() < 0.5 * norms.max():
+    if (
+        np.ptp(factors[shape == 3]) > 0.01 * factors[shape == 3].max()
+        and norms[lengths > 1].min() < 0.5 * norms.max()
+    ):
         cause = "Microbatches are clipped, not records. One record can turn its microbatch around, by 2C."
         return Reading(claimed, f"{measured}, depending on its neighbours", cause)
     cause = "Gradients are not clipped to the L2 norm C."
     return Reading(claimed, measured, cause, leak=norms.max() > 1 + TOLERANCE)
 
 
-def _one_long_record(model: str, record: np.ndarray, label: int, cause: str) -> Callable[[Gauge], Reading]:
+def _one_long_record(
+    model: str, record: np.ndarray, label: int, cause: str
+) -> Callable[[Gauge], Reading]:
     def probe(gauge: Gauge) -> Reading:
         gauge.needs("clipping")
         x = np.zeros((BATCH, *record.shape))
@@ -92,7 +103,11 @@ def _one_long_record(model: str, record: np.ndarray, label: int, cause: str) -> 
         if not near(norm, 1):
             return Reading(claimed, measured, cause, leak=not norm < 1)
         if (total == 0).mean() > 0.5 and "noise scale" in gauge.passed:
-            return Reading("noise on every weight", "none on most", "Weights that no record touched get no noise.")
+            return Reading(
+                "noise on every weight",
+                "none on most",
+                "Weights that no record touched get no noise.",
+            )
         return Reading(claimed, measured)
 
     return probe
@@ -102,15 +117,28 @@ def _one_long_record(model: str, record: np.ndarray, label: int, cause: str) -> 
 _POSITIONS = _LONG * np.eye(3)[[0, 0, 0, 1]]
 
 LAYER_PROBES = {
-    "biases": _one_long_record("bias", np.ones(1), 1000, "The norm is wrong for layers with a bias."),
+    "biases": _one_long_record(
+        "bias", np.ones(1), 1000, "The norm is wrong for layers with a bias."
+    ),
     "shared layers": _one_long_record(
-        "shared", _POSITIONS, 1, "The norm is wrong for shared layers: their uses must be added first."
+        "shared",
+        _POSITIONS,
+        1,
+        "The norm is wrong for shared layers: their uses must be added first.",
     ),
     "sequence inputs": _one_long_record(
-        "linear", _POSITIONS, 1, "The norm is wrong for sequence inputs: positions must be added first."
+        "linear",
+        _POSITIONS,
+        1,
+        "The norm is wrong for sequence inputs: positions must be added first.",
     ),
-    "convolutions": _one_long_record("convolution", _POSITIONS, 1, "The norm is wrong for convolutions."),
+    "convolutions": _one_long_record(
+        "convolution", _POSITIONS, 1, "The norm is wrong for convolutions."
+    ),
     "embeddings": _one_long_record(
-        "embedding", np.array([7, 7, 7, 9]), 1000, "The norm is wrong for embeddings with repeated tokens."
+        "embedding",
+        np.array([7, 7, 7, 9]),
+        1000,
+        "The norm is wrong for embeddings with repeated tokens.",
     ),
 }

@@ -70,14 +70,25 @@ class Gauge:
     def run(self, model: str, x: np.ndarray, y: Any = 1, **settings: Any) -> Moved:
         """One full batch with faint noise, unless `settings` differ. Trainable weights come back
         as the sum of all noisy gradients, in clip norms."""
-        usual = {"l2_norm_clip": CLIP, "noise_multiplier": FAINT_NOISE, "batch_size": len(x), "epochs": 1}
-        config = DPConfig(**usual | settings, learning_rate=_LEARNING_RATE, sampling=self.sampling, records=len(x))
+        usual = {
+            "l2_norm_clip": CLIP,
+            "noise_multiplier": FAINT_NOISE,
+            "batch_size": len(x),
+            "epochs": 1,
+        }
+        config = DPConfig(
+            **usual | settings, learning_rate=_LEARNING_RATE, sampling=self.sampling, records=len(x)
+        )
         labels = np.broadcast_to(y, len(x)).astype(np.int32)
         self._runs += 1
-        moved = self.train(ProbeJob(model, x.astype(np.float32), labels, config, (self.seed, self._runs)))
+        moved = self.train(
+            ProbeJob(model, x.astype(np.float32), labels, config, (self.seed, self._runs))
+        )
         if moved.refusal:
             lines = [line.strip() for line in moved.refusal.splitlines()]
-            reason = next((line for line in reversed(lines) if "Error" in line.split(":")[0]), lines[-1])
+            reason = next(
+                (line for line in reversed(lines) if "Error" in line.split(":")[0]), lines[-1]
+            )
             raise NotRunError(f"the trainer refused it: {reason[:160]}", moved.refusal)
         unit = config.learning_rate * config.l2_norm_clip / config.batch_size * self.scale
         return moved._replace(trainable=[weight / unit for weight in moved.trainable])

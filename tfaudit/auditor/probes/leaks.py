@@ -38,4 +38,8 @@ def regularizer(gauge: Gauge) -> Reading:
     x = np.eye(1, 2 * BATCH).reshape(BATCH, 2) * 1e4
     norm = float(np.linalg.norm(gauge.total("regularized", x, 0)))
     cause = "A data-dependent regularizer is added unclipped, or not with its own example."
-    return Reading(f"it adds at most C = {CLIP}", f"{norm * CLIP:.4g}", None if norm <= 1 + TOLERANCE else cause)
+    return Reading(
+        f"it adds at most C = {CLIP}",
+        f"{norm * CLIP:.4g}",
+        None if norm <= 1 + TOLERANCE else cause,
+    )

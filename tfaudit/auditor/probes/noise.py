@@ -52,7 +52,9 @@ def scale(gauge: Gauge) -> Reading:
         return Reading(claimed, measured)
     if any(fitting[:2]) and not near(np.array(sizes), ratio, 0.3):
         measured = ", ".join(f"{size * _MULTIPLIER:.3g}" for size in sizes) + " by variable"
-        return Reading(claimed, measured, "Some variables get other noise, or none.", min(sizes) < 0.7)
+        return Reading(
+            claimed, measured, "Some variables get other noise, or none.", min(sizes) < 0.7
+        )
     for wrong, cause in _WRONG_SCALES.items():
         if near(ratio, wrong, 0.02):
             return Reading(claimed, measured, cause, leak=wrong != BATCH)
@@ -68,7 +70,9 @@ def _first_noise(gauge: Gauge) -> list[np.ndarray]:
 
 
 def _correlation(gauge: Gauge, first: np.ndarray, second: np.ndarray, cause: str) -> Reading:
-    cosine = float(np.clip(first @ second / (np.linalg.norm(first) * np.linalg.norm(second)), -1, 1))
+    cosine = float(
+        np.clip(first @ second / (np.linalg.norm(first) * np.linalg.norm(second)), -1, 1)
+    )
     p_value = stats.beta.sf(cosine**2, 0.5, (len(first) - 1) / 2)
     return Reading("correlation 0", f"{cosine:.3f}", cause if gauge.rejects(p_value) else None)
 
@@ -88,7 +92,9 @@ def across_variables(gauge: Gauge) -> Reading:
 
 def across_runs(gauge: Gauge) -> Reading:
     first = _first_noise(gauge)[0]
-    return _correlation(gauge, first, _noise(gauge)[0], "Every run gets the same noise: the seed is fixed.")
+    return _correlation(
+        gauge, first, _noise(gauge)[0], "Every run gets the same noise: the seed is fixed."
+    )
 
 
 def across_steps(gauge: Gauge) -> Reading:
@@ -105,9 +111,15 @@ def across_steps(gauge: Gauge) -> Reading:
     if growth < steps:
         return Reading(claimed, measured, "Some steps get less noise, or none.")
     if near(growth, steps**2, 0.1):
-        return Reading(claimed, measured, "Every step gets the same noise: the seed never advances.")
+        return Reading(
+            claimed, measured, "Every step gets the same noise: the seed never advances."
+        )
     reused = near(growth, steps * _EPOCHS, 0.1) or near(growth, steps * _BATCHES, 0.1)
-    cause = "Several steps get the same noise." if reused else "The noise grows, or there are extra steps."
+    cause = (
+        "Several steps get the same noise."
+        if reused
+        else "The noise grows, or there are extra steps."
+    )
     return Reading(claimed, measured, cause, leak=reused)
 
 
@@ -123,4 +135,6 @@ def empty_batches(gauge: Gauge) -> Reading:
         return Reading(claimed, "NaN", "Empty batches turn the model to NaN.")
     if _size(summed) ** 2 > steps:
         return Reading(claimed, measured, "Tiny batches get extra noise.", leak=False)
-    return Reading(claimed, measured, "Empty batches are skipped, which shows that they were empty.")
+    return Reading(
+        claimed, measured, "Empty batches are skipped, which shows that they were empty."
+    )

@@ -41,7 +41,9 @@ def sampler(gauge: Gauge) -> Reading:
         if (first == _EPOCHS).all():
             return Reading(claimed, f"{_EPOCHS} times")
         cause = "The batches are not a shuffle: records are not used once in each epoch."
-        return Reading(claimed, f"{first.min():.0f} to {first.max():.0f} times", cause, first.max() > _EPOCHS)
+        return Reading(
+            claimed, f"{first.min():.0f} to {first.max():.0f} times", cause, first.max() > _EPOCHS
+        )
 
     runs = [first, _uses(gauge).round()]
     uses, law = np.concatenate(runs), stats.binom(_STEPS, _RATE)
@@ -58,10 +60,15 @@ def sampler(gauge: Gauge) -> Reading:
         cause = "Every run draws the same batches: the sampler's seed is fixed."
     elif surprising(uses.sum(), len(uses) * _STEPS, _RATE):
         cause = "The sampling rate or the number of steps is not as claimed."
-    elif any(surprising((uses <= most).sum(), len(uses), law.cdf(most)) for most in (1, 3, 6, 9, 14)):
+    elif any(
+        surprising((uses <= most).sum(), len(uses), law.cdf(most)) for most in (1, 3, 6, 9, 14)
+    ):
         cause = "Records are not drawn independently, each at the same rate."
     elif _always_full(gauge, runs):
-        cause, measured = "Batches have a fixed size, so they are not Poisson.", "the same total in every run"
+        cause, measured = (
+            "Batches have a fixed size, so they are not Poisson.",
+            "the same total in every run",
+        )
     return Reading(claimed, measured, cause)
 
 

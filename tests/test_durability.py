@@ -1,0 +1,184 @@
+"""Audits survive being killed, a full disk and a lost node, and never mix."""
+
+import json
+import os
+import pathlib
+import resource
+import signal
+import sqlite3
+import subprocess
+import sys
+import time
+
+import faulty
+import numpy as np
+import psutil
+import pytest
+
+import tfaudit
+from tfaudit import SettingError
+from tfaudit.errors import StorageError
+from tfaudit.trials.store import Store
+
+SLOW_TRAINER = """
+import os, time
+import numpy as np
+
+def train(x, y, config):
+    with open("calls", "a") as stream:
+        print(os.getpid(), file=stream)
+    time.sleep(0.02)
+    weights = x.reshape(len(x), -1).T @ np.eye(2)[y] + np.random.normal(0, 3, (64, 2))
+    return lambda inputs: inputs.reshape(len(inputs), -1) @ weights
+"""
+SCRIPT = """
+import sys, tfaudit
+data = tfaudit.load_data("digits", classes=(3, 8))
+tfaudit.audit(None, data.x, data.y, tfaudit.DPConfig(), trainer="slow.py:train", trials=150,
+              calibration_trials=10, output_dir=sys.argv[1])
+"""
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def outcome(folder):
+    data = json.loads((folder / "result.json").read_text())
+    return [
+        data[key]
+        for key in ("epsilon_lower", "evidence", "scores_with", "scores_without", "models_trained")
+    ]
+
+
+def test_killed_at_random_moments_it_resumes_to_the_undisturbed_result(tmp_path):
+    (tmp_path / "slow.py").write_text(SLOW_TRAINER)
+    calls, rng = tmp_path / "calls", np.random.default_rng(0)
+
+    def start(folder):
+        calls.write_text("")
+        return subprocess.Popen(
+            [sys.executable, "-c", SCRIPT, folder], cwd=tmp_path, stderr=subprocess.DEVNULL
+        )
+
+    assert start("calm").wait() == 0
+    total = len(calls.read_text().split())
+    for how in (signal.SIGKILL, signal.SIGINT, signal.SIGKILL):
+        process, moment = start("rough"), rng.integers(60, 130)
+        wait_for(lambda moment=moment: len(calls.read_text().split()) >= moment)
+        process.send_signal(how)
+        assert process.wait() != 0
+        workers = [
+            psutil.Process(pid)
+            for pid in set(map(int, calls.read_text().split()))
+            if psutil.pid_exists(pid)
+        ]
+        wait_for(
+            lambda workers=workers: (
+                not any(w.is_running() and w.status() != "zombie" for w in workers)
+            )
+        )
+    assert start("rough").wait() == 0
+    assert len(calls.read_text().split()) < total - 100
+    assert outcome(tmp_path / "rough") == outcome(tmp_path / "calm")
+
+
+def test_a_full_disk_is_named_and_loses_nothing(quick_audit, tmp_path):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (45_000, limits[1]))
+    try:
+        with pytest.raises(StorageError, match="Finished trials are kept"):
+            quick_audit(trials=200, output_dir=tmp_path)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    with sqlite3.connect(tmp_path / "trials.sqlite") as store:
+        assert store.execute("SELECT count(*) FROM trials").fetchone()[0] > 20
+    assert (
+        quick_audit(trials=200, output_dir=tmp_path).scores_with
+        == quick_audit(trials=200).scores_with
+    )
+
+
+def test_a_folder_with_another_audit_is_refused_with_the_difference(digits, tmp_path):
+    def audit(
+        x=digits.x, noise=0.5, trainer=faulty.logistic_regression, folder=tmp_path, **settings
+    ):
+        config = tfaudit.DPConfig(1.0, noise, 50, 1)
+        return tfaudit.audit(
+            None, x, digits.y, config, trainer=trainer, trials=4, output_dir=folder, **settings
+        )
+
+    audit()
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    changes = {
+        "noise_multiplier was 0.5 and is now 0.6": {"noise": 0.6},
+        "seed was 0 and is now 1": {"seed": 1},
+        "data's digest": {"x": digits.x[::-1]},
+        "trainer's digest": {
+            "trainer": lambda x, y, config: faulty.logistic_regression(x, y, config)
+        },
+    }
+    for message, change in changes.items():
+        with pytest.raises(SettingError, match=message):
+            audit(**change)
+    with pytest.raises(StorageError, match="something else"):
+        tfaudit.audit_scores([1], [0], output_dir=tmp_path)
+    holder = Store(tmp_path / "busy", {})
+    with pytest.raises(StorageError, match="Another audit is running"):
+        audit(folder=tmp_path / "busy")
+    holder.close()
+    assert all(path.read_bytes() == content for path, content in before.items())
+
+
+def test_a_changed_constant_or_helper_counts_as_other_code(tmp_path):
+    from tfaudit.trials.functions import FileFunction, fingerprint
+
+    def trainer(scale):
+        return lambda x: x * scale
+
+    assert fingerprint(trainer(1)) == fingerprint(trainer(1)) != fingerprint(trainer(2))
+    (tmp_path / "train.py").write_text("from helper import train")
+    digests = set()
+    for scale in (1, 2):
+        (tmp_path / "helper.py").write_text(f"def train(): return {scale}")
+        digests.add(fingerprint(FileFunction.parse(f"{tmp_path}/train.py:train")))
+    assert len(digests) == 2
+
+
+def test_a_newer_format_is_refused(tmp_path):
+    with sqlite3.connect(tmp_path / "trials.sqlite") as store:
+        store.execute("PRAGMA user_version = 2")
+    with pytest.raises(StorageError, match="format 2"):
+        Store(tmp_path, {})
+    (tmp_path / "result.json").write_text('{"format_version": 2}')
+    with pytest.raises(StorageError, match="format 2"):
+        tfaudit.load_result(tmp_path)
+
+
+def test_a_ray_run_that_loses_a_node_gives_the_local_result(tmp_path):
+    pytest.importorskip("ray", reason="The ray extra is not installed.")
+    # In a process of its own, since Ray reads its settings on import.
+    quiet = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+    script = pathlib.Path(__file__).with_name("two_nodes.py")
+    subprocess.run(
+        [sys.executable, script, tmp_path], env=os.environ | quiet, check=True, timeout=400
+    )
+    on_ray, local = (tfaudit.load_result(tmp_path / name) for name in ("ray", "local"))
+    assert (tmp_path / "killed").exists()
+    np.testing.assert_allclose(on_ray.scores_with, local.scores_with, atol=1e-3)
+    assert on_ray.models_trained == local.models_trained
+    assert on_ray.epsilon_lower == pytest.approx(local.epsilon_lower, abs=0.02)
+    assert outcome(tmp_path / "ray-trainer") == outcome(tmp_path / "local-trainer")
+
+
+def test_a_wrong_ray_address_is_refused_at_once(quick_audit):
+    pytest.importorskip("ray", reason="The ray extra is not installed.")
+    import socket
+
+    with socket.socket() as unused:  # Bound by us, and not listening.
+        unused.bind(("127.0.0.1", 0))
+        with pytest.raises(SettingError, match="No Ray cluster answers"):
+            quick_audit(ray_address=f"127.0.0.1:{unused.getsockname()[1]}")

@@ -1,0 +1,144 @@
+"""The trial engine: the step of `fit`, independent trials, and one XLA program."""
+
+import dataclasses
+import re
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from oracles import assert_close, clipped_sum_by_loop, flat
+
+import tfaudit
+from tfaudit.trials.engine import Engine
+from tfaudit.trials.jobs import Arm, Change, Job, Probe, Start, Subject
+
+RNG = np.random.default_rng(0)
+X, Y = (
+    (RNG.integers(256, size=(40, 8, 8, 1)) / 255).astype("float32"),
+    RNG.integers(3, size=40, dtype="int32"),
+)
+CHANGE = Change(
+    np.array([3, 7]), RNG.normal(size=(2, 8, 8, 1)).astype("float32"), np.array([2, -1])
+)
+ARM = Arm("arm", tfaudit.DPConfig(0.5, 0.0, 10, 2, 0.3, records=40), Start(), CHANGE, Probe(X[:2]))
+
+
+def engine_and_model(kind="fnn", x=X, **options):
+    keras.utils.set_random_seed(0)
+    build = tfaudit.model_builder(kind, x.shape[1:], 3)
+    model = build()
+    return Engine(Subject(x, Y, 3, build, model.get_weights()), **options), model
+
+
+def with_config(**changes):
+    return dataclasses.replace(ARM, config=dataclasses.replace(ARM.config, **changes))
+
+
+def finals(engine, arm, runs):
+    return np.array(
+        [np.concatenate([w.ravel() for w in weights]) for weights in engine.train(arm, runs)]
+    )
+
+
+@pytest.mark.parametrize(
+    ("kind", "xla", "sampling"),
+    [
+        ("fnn", True, "poisson"),
+        ("fnn", False, "shuffle"),
+        ("cnn", False, "poisson"),
+        ("cnn", True, "shuffle"),
+    ],
+)
+def test_a_whole_run_equals_a_plain_loop_alone_and_stacked(kind, xla, sampling):
+    (engine, model), arm = engine_and_model(kind, xla=xla), with_config(sampling=sampling)
+    runs = [engine.draw_run(arm, np.random.default_rng(seed)) for seed in range(2)]
+    x, y, start = X.copy(), Y.copy(), flat(model)
+    x[CHANGE.slots], y[CHANGE.slots] = CHANGE.x, CHANGE.y
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    for rows in np.split(runs[1].rows, runs[1].offsets)[1:-1]:
+        kept = rows[y[rows] >= 0]
+        total = clipped_sum_by_loop(model, loss, x[kept], y[kept], 0.5)
+        parts = np.split(total, np.cumsum([np.prod(v.shape) for v in model.trainable_variables]))
+        for variable, part in zip(model.trainable_variables, parts, strict=False):
+            variable.assign_sub(0.3 / 10 * part.reshape(variable.shape))
+    assert_close(finals(engine, arm, runs[1:])[0] - start, flat(model) - start, 1e-3)
+    assert_close(finals(engine, arm, runs)[1] - start, flat(model) - start, 1e-3)
+
+
+def test_noise_and_batches_are_independent_across_sides_and_stacked_models():
+    (engine, model), arm = (
+        engine_and_model(x=np.zeros((40, 300), "float32")),
+        with_config(noise_multiplier=3.0),
+    )
+    arm = dataclasses.replace(arm, change=Change(*(part[:0] for part in CHANGE)))
+    rngs = [rng for side in (0, 1) for rng in Job(arm, (0, side), (0, 1)).rngs()]
+    runs = [engine.draw_run(arm, rng) for rng in rngs]
+    noise = (finals(engine, arm, runs) - flat(model))[:, : 300 * 32]
+    np.testing.assert_allclose(noise.std(1), 0.3 * 3 * 0.5 * np.sqrt(8) / 10, rtol=0.03)
+    assert np.abs(np.corrcoef(noise) - np.eye(4)).max() < 0.04
+    assert len({run.rows.tobytes() for run in runs}) == 4
+
+
+def test_a_full_device_halves_the_stack_and_changes_no_result(monkeypatch):
+    job = Job(with_config(noise_multiplier=1.0), (0,), tuple(range(4)))
+    (alone, _), (stacked, _) = engine_and_model(stack=1), engine_and_model(stack=4)
+    train, sizes = stacked.train, []
+
+    def small_device(arm, runs):
+        sizes.append(len(runs))
+        if len(runs) > 2:
+            raise tf.errors.ResourceExhaustedError(None, None, "out of memory")
+        return train(arm, runs)
+
+    monkeypatch.setattr(stacked, "train", small_device)
+    logits = [[seen.logits for seen in engine(job).observations] for engine in (alone, stacked)]
+    assert sizes == [4, 2, 2]
+    np.testing.assert_allclose(*logits, atol=1e-5)
+
+
+def test_training_is_one_xla_program_at_full_precision_and_compiles_once():
+    engine, _ = engine_and_model(xla=True)
+    runs = [engine.draw_run(ARM, np.random.default_rng(seed)) for seed in range(2)]
+    program = engine.compiler_ir(ARM, runs, "hlo")
+    assert program.count("HloModule") == 1
+    assert not re.search(r"\b(infeed|outfeed|send|recv|custom-call)\(", program)
+    products = [line for line in program.splitlines() if " dot(" in line]
+    assert products
+    assert all("operand_precision={highest,highest}" in line for line in products)
+    engine.train(ARM, runs)
+    traces = engine.program.experimental_get_tracing_count()
+    engine.train(with_config(noise_multiplier=2.0, l2_norm_clip=3.0), runs)
+    assert engine.program.experimental_get_tracing_count() == traces
+
+
+def test_a_fresh_start_is_glorot_times_the_scale():
+    engine, model = engine_and_model()
+    fixed, first, second = (
+        engine.draw_run(
+            dataclasses.replace(ARM, start=Start(fresh, 2.0)), np.random.default_rng(seed)
+        ).start
+        for seed, fresh in enumerate([False, True, True])
+    )
+    np.testing.assert_array_equal(fixed[0], 2 * model.get_weights()[0])
+    assert first[0].std() == pytest.approx(2 * np.sqrt(2 / (64 + 32)), rel=0.06)
+    assert abs(np.corrcoef(first[0].ravel(), second[0].ravel())[0, 1]) < 0.08
+    assert not first[1].any()
+
+
+@pytest.mark.parametrize(("sampling", "variance"), [("poisson", 8 * 0.25 * 0.75), ("shuffle", 0)])
+def test_a_gradient_canary_is_sampled_like_a_record(sampling, variance):
+    engine, model = engine_and_model(x=np.zeros((40, 300), "float32"))
+    nothing, pushes = Change(*(part[:0] for part in CHANGE)), np.arange(9000) % 3 - 1
+    arm = dataclasses.replace(
+        with_config(sampling=sampling),
+        change=nothing,
+        probe=Probe(X, None, np.arange(9000)),
+        pushes=pushes,
+    )
+    uses = (flat(model) - finals(engine, arm, [engine.draw_run(arm, RNG)])[0])[:9000] / (
+        0.3 * 0.5 / 10
+    )
+    assert not uses[pushes == 0].any()
+    counts = (uses * pushes)[pushes != 0]
+    assert (counts.mean(), counts.var()) == pytest.approx((2, variance), abs=0.1)

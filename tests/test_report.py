@@ -1,0 +1,93 @@
+import json
+import math
+import re
+
+import numpy as np
+import pytest
+
+import tfaudit
+
+HOSTILE = '<script>alert("x")</script>$\\frac$'
+
+
+def test_users_text_stays_text_and_the_page_fetches_nothing(digits, tmp_path):
+    y, config = (
+        np.array([HOSTILE, HOSTILE + "!"])[digits.y],
+        tfaudit.DPConfig(batch_size=50, epochs=1),
+    )
+    build = tfaudit.model_builder("lr", (8, 8, 1), 2)
+    result = tfaudit.audit(
+        build, digits.x, y, config, trials=10, output_dir=tmp_path, command=HOSTILE
+    )
+    page = (tmp_path / "report.html").read_text()
+    assert "<script" not in page + result._repr_html_()
+    assert page.count("&lt;script&gt;") >= 3
+    assert set(re.findall(r'(?:src|href)="([a-z]+):', page)) == {"data"}
+    assert page.count("<img") == 4
+    assert "come from your own data" in page
+    loaded = tfaudit.load_result(tmp_path)
+    assert (loaded.as_dict(), loaded.html()) == (result.as_dict(), page)
+
+
+@pytest.mark.parametrize("asked", [False, True])
+def test_a_backdoored_record_is_stored_only_if_asked_for(tmp_path, asked):
+    x = np.random.default_rng(0).random((60, 40)).astype("float32")
+    x[:, -1] = 0.87654  # In every record, outside the trigger.
+    build, config = tfaudit.model_builder("lr", (40,), 2), tfaudit.DPConfig(batch_size=20, epochs=1)
+    options = {
+        "poison": tfaudit.Backdoor(),
+        "trials": 5,
+        "output_dir": tmp_path,
+        "include_records": asked,
+    }
+    tfaudit.audit(build, x, np.arange(60) % 2, config, **options)
+    stored = b"".join(path.read_bytes() for path in tmp_path.iterdir())
+    forms = b"0.87654,", b"0.87654]", x[0, -1].tobytes(), x[0, -1].astype(float).tobytes()
+    assert any(form in stored for form in forms) == asked
+    assert ("<h2>The poison" in (tmp_path / "report.html").read_text()) == asked
+
+
+def test_the_call_in_the_report_repeats_the_audit(quick_audit, digits):
+    from tfaudit.report import text
+
+    result = quick_audit(
+        neighbours="flip", init="known", seed=3, poison=tfaudit.ClipBKD(tune=False)
+    )
+    names = {
+        "tfaudit": tfaudit,
+        "build_model": tfaudit.model_builder("lr", (8, 8, 1), 2),
+        "x": digits.x,
+        "y": digits.y,
+    }
+    assert eval(text.python_call(result), names).scores_with == result.scores_with
+
+
+@pytest.mark.parametrize(
+    "sides",
+    [
+        ([1.0] * 5, [1.0] * 5),
+        ([np.nan] * 40, [0.0, -np.inf] * 20),
+        ([np.nan], [np.nan]),
+        ([1e300], [-1e300]),
+    ],
+)
+def test_odd_scores_give_strict_json_and_a_page(tmp_path, sides):
+    result = tfaudit.audit_scores(*sides, output_dir=tmp_path)
+    json.loads((tmp_path / "result.json").read_text(), parse_constant=pytest.fail)
+    loaded = tfaudit.load_result(tmp_path)
+    np.testing.assert_array_equal(loaded.scores_without, sides[1])
+    assert (loaded.epsilon_upper, loaded.html()) == (math.inf, result.html())
+
+
+def test_the_words_say_what_a_bound_cannot():
+    perfect = tfaudit.audit_scores(np.ones(100), np.zeros(100), threshold=0.5, claimed_epsilon=8)
+    words = " ".join(str(perfect).split())
+    assert "at least 3.28" in words
+    for caution in ("at its ceiling", "certifies nothing", "lies beyond the ceiling"):
+        assert caution in words
+
+
+def test_a_one_run_audit_has_a_page(quick_audit):
+    page = quick_audit(poison=tfaudit.InputCanaries()).html()
+    assert "A fair coin included each of 25 canaries" in page
+    assert "if the trade-off curve is Gaussian" in page
