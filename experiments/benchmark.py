@@ -110,7 +110,8 @@ def time_trials(flags, peers):
         result, memory = peak_memory(audit, others)
         ours = result.models_trained / result.training_seconds
         print(
-            f"  tfaudit {ours:.2f} models/s, best peer {peer:.2f}: {ours / peer:.1f} times; peak {memory:.2f} GB",
+            f"  tfaudit {ours:.2f} models/s, best peer {peer:.2f}: "
+            f"{ours / peer:.1f} times; peak {memory:.2f} GB",
             flush=True,
         )
 
@@ -146,7 +147,8 @@ def time_fit(flags, peers):
                 fit_rate(model, batch, flags.seconds, private) for private in (False, True)
             )
             print(
-                f"  {'plain Keras':12} {plain:9.2f} steps/s\n  {'tfaudit':12} {ours:9.2f} steps/s  {ours / peer:.1f} times",
+                f"  {'plain Keras':12} {plain:9.2f} steps/s\n"
+                f"  {'tfaudit':12} {ours:9.2f} steps/s  {ours / peer:.1f} times",
                 flush=True,
             )
 

@@ -127,7 +127,8 @@ def test_scores_from_a_file_give_the_bound_and_a_report(command, tmp_path):
 def test_help_and_the_bounds_do_not_load_tensorflow():
     script = (
         "import runpy, sys, tfaudit\n"
-        "tfaudit.epsilon_lower_bound([1], [0]); tfaudit.epsilon_upper_bound(tfaudit.DPConfig(records=999))\n"
+        "tfaudit.epsilon_lower_bound([1], [0])\n"
+        "tfaudit.epsilon_upper_bound(tfaudit.DPConfig(records=999))\n"
         "sys.argv[1:] = ['--help']\n"
         "try: runpy.run_module('tfaudit.run', run_name='__main__')\n"
         "finally: assert 'tensorflow' not in sys.modules"

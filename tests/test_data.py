@@ -126,7 +126,6 @@ def test_tfds_sets_of_each_kind_load_by_name(tmp_path, kind):
             {"input": feature, "kind": tfds.features.ClassLabel(names=["p", "q", "r"])}
         ),
         split_datasets={"train": [(n, {"input": value(n), "kind": n % 3}) for n in range(9)]},
-        supervised_keys=("input", "kind"),
         download_config=tfds.download.DownloadConfig(try_download_gcs=False),
         disable_shuffling=True,
     )

@@ -10,7 +10,7 @@ import subprocess
 import sys
 import time
 
-import faulty
+import array_trainer
 import numpy as np
 import psutil
 import pytest
@@ -104,7 +104,11 @@ def test_a_full_disk_is_named_and_loses_nothing(quick_audit, tmp_path):
 
 def test_a_folder_with_another_audit_is_refused_with_the_difference(digits, tmp_path):
     def audit(
-        x=digits.x, noise=0.5, trainer=faulty.logistic_regression, folder=tmp_path, **settings
+        x=digits.x,
+        noise=0.5,
+        trainer=array_trainer.logistic_regression,
+        folder=tmp_path,
+        **settings,
     ):
         config = tfaudit.DPConfig(1.0, noise, 50, 1)
         return tfaudit.audit(
@@ -118,7 +122,7 @@ def test_a_folder_with_another_audit_is_refused_with_the_difference(digits, tmp_
         "seed was 0 and is now 1": {"seed": 1},
         "data's digest": {"x": digits.x[::-1]},
         "trainer's digest": {
-            "trainer": lambda x, y, config: faulty.logistic_regression(x, y, config)
+            "trainer": lambda x, y, config: array_trainer.logistic_regression(x, y, config)
         },
     }
     for message, change in changes.items():

@@ -4,7 +4,7 @@ import os
 import sqlite3
 import time
 
-import faulty
+import array_trainer
 import numpy as np
 import psutil
 import pytest
@@ -33,7 +33,7 @@ def test_a_trainer_that_takes_arrays_is_audited_repeatably_and_may_print(digits)
     def chatty(x, y, config):
         print("epoch 1\n" * 10_000)
         os.write(1, b"\x00\xff")
-        return faulty.logistic_regression(x, y, config)
+        return array_trainer.logistic_regression(x, y, config)
 
     first, second = audit_arrays(digits, chatty, workers=2), audit_arrays(digits, chatty, workers=1)
     assert 0 < first.epsilon_lower < first.epsilon_upper
@@ -101,7 +101,7 @@ def test_a_crash_keeps_the_finished_trials_and_drops_none(digits, tmp_path):
         with calls.open("a") as stream:
             stream.write(".")
         assert not broken.exists() or calls.stat().st_size < 130
-        return faulty.logistic_regression(x, y, config)
+        return array_trainer.logistic_regression(x, y, config)
 
     with pytest.raises(TrainerError, match="AssertionError"):
         audit_arrays(digits, flaky, output_dir=tmp_path / "out")
@@ -111,7 +111,9 @@ def test_a_crash_keeps_the_finished_trials_and_drops_none(digits, tmp_path):
     calls.unlink()
     resumed = audit_arrays(digits, flaky, output_dir=tmp_path / "out")
     assert calls.stat().st_size == resumed.models_trained - kept < resumed.models_trained - 60
-    assert resumed.scores_with == audit_arrays(digits, faulty.logistic_regression).scores_with
+    assert (
+        resumed.scores_with == audit_arrays(digits, array_trainer.logistic_regression).scores_with
+    )
 
 
 def test_200_keras_trials_start_fresh_with_flat_memory(digits, tmp_path):
@@ -182,11 +184,11 @@ def test_a_worker_that_grows_is_replaced():
 
 def test_what_cannot_work_is_refused_before_training(digits):
     with pytest.raises(SettingError, match="no interpreter"):
-        audit_arrays(digits, faulty.logistic_regression, python="/no/such/python")
+        audit_arrays(digits, array_trainer.logistic_regression, python="/no/such/python")
     with pytest.raises(SettingError, match="top-level function"):
         audit_arrays(digits, lambda x, y, config: None, python="python3")
     with pytest.raises(SettingError, match="defines no trian"):
-        audit_arrays(digits, f"{faulty.__file__}:trian")
+        audit_arrays(digits, f"{array_trainer.__file__}:trian")
     with pytest.raises(SettingError, match="neighbours=replace"):
         tfaudit.audit(
             None,

@@ -6,7 +6,7 @@ import threading
 import time
 from unittest import mock
 
-import faulty
+import array_trainer
 import ray
 from ray import cluster_utils
 
@@ -15,7 +15,7 @@ import tfaudit
 folder = pathlib.Path(sys.argv[1])
 data = tfaudit.load_data("digits", classes=(3, 8))
 build = tfaudit.model_builder("fnn", (8, 8, 1), 2)
-ray.cloudpickle.register_pickle_by_value(faulty)
+ray.cloudpickle.register_pickle_by_value(array_trainer)
 
 
 def audits(name, **where):
@@ -27,7 +27,10 @@ def audits(name, **where):
         **where,
     }
     tfaudit.audit(build, data.x, data.y, config, trials=300, output_dir=folder / name, **options)
-    trainer = {"trainer": faulty.logistic_regression, "output_dir": folder / f"{name}-trainer"}
+    trainer = {
+        "trainer": array_trainer.logistic_regression,
+        "output_dir": folder / f"{name}-trainer",
+    }
     tfaudit.audit(None, data.x, data.y, config, trials=20, **trainer, **options)
 
 

@@ -8,6 +8,7 @@ __version__ = "0.1.0"
 if TYPE_CHECKING:
     from tfaudit.api import audit, audit_scores, check_trainer, sweep
     from tfaudit.bounds.lower import epsilon_lower_bound
+    from tfaudit.bounds.one_run import one_run_bounds
     from tfaudit.bounds.upper import calibrate_noise, epsilon_upper_bound
     from tfaudit.config import DPConfig
     from tfaudit.data.loading import load_data
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
 _HOMES = {
     "api": "audit audit_scores check_trainer sweep",
     "bounds.lower": "epsilon_lower_bound",
+    "bounds.one_run": "one_run_bounds",
     "bounds.upper": "calibrate_noise epsilon_upper_bound",
     "config": "DPConfig",
     "data.loading": "load_data",
@@ -47,7 +49,7 @@ _HOMES = {
     "report.results": "load_result",
 }
 _MODULES = {name: module for module, names in _HOMES.items() for name in names.split()}
-__all__ = sorted(_MODULES)
+__all__ = list(_MODULES)
 
 
 def __getattr__(name: str) -> Any:

@@ -17,7 +17,7 @@ from tfaudit.config import NEIGHBOURS, SAMPLERS, DPConfig
 from tfaudit.errors import SettingError, require_number
 from tfaudit.models import MODELS
 
-FLAGS = flags.FlagValues()
+FLAGS: Any = flags.FlagValues()
 _DEFAULT_EPSILON = 4.0
 _ATTACKS = ("clipbkd", "backdoor", "canaries", "gradient_canaries", "membership")
 
@@ -116,7 +116,7 @@ _define(
 
 
 def _attack() -> Any:
-    within = {"valid_range": cli.numbers(FLAGS, "valid_range") or None}
+    within: Any = {"valid_range": cli.numbers(FLAGS, "valid_range") or None}
     return {
         "clipbkd": lambda: tfaudit.ClipBKD(tune=FLAGS.tune, **within),
         "backdoor": lambda: tfaudit.Backdoor(**within),
@@ -178,8 +178,10 @@ def _announce(data: Any, configs: list[DPConfig]) -> None:
         for name in ("noise_multiplier", "l2_norm_clip")
     )
     print(
-        f"Data      {FLAGS.dataset}: {len(data.x):,} records of shape {data.x.shape[1:]}, {len(data.classes)} classes\n"
-        f"Training  {FLAGS.model}, {FLAGS.epochs} epochs, {FLAGS.sampling} batches of {configs[0].batch_size}, "
+        f"Data      {FLAGS.dataset}: {len(data.x):,} records of shape {data.x.shape[1:]}, "
+        f"{len(data.classes)} classes\n"
+        f"Training  {FLAGS.model}, {FLAGS.epochs} epochs, "
+        f"{FLAGS.sampling} batches of {configs[0].batch_size}, "
         f"rate {FLAGS.learning_rate:g}, clip {clip}, noise {noise}\n"
         f"Attack    {FLAGS.attack}, neighbours {FLAGS.neighbours}, start {', '.join(FLAGS.init)}, "
         f"access to {FLAGS.access}, α {FLAGS.alpha:g}, δ {FLAGS.delta:g}, seed {FLAGS.seed}\n",

@@ -12,7 +12,7 @@ from absl import flags
 import tfaudit
 from tfaudit import cli
 
-FLAGS = flags.FlagValues()
+FLAGS: Any = flags.FlagValues()
 flags.DEFINE_string("scores", None, "The file of scores.", FLAGS)
 flags.DEFINE_float("claimed_epsilon", None, "The claim to test.", flag_values=FLAGS)
 flags.DEFINE_float("alpha", 0.05, "The chance that the bound is wrong.", flag_values=FLAGS)

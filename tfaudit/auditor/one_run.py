@@ -6,7 +6,7 @@ import numpy as np
 
 from tfaudit.auditor.result import Findings
 from tfaudit.auditor.settings import Settings
-from tfaudit.bounds import curves, one_run, upper
+from tfaudit.bounds import one_run, upper
 from tfaudit.config import DPConfig
 from tfaudit.poisons.canaries import Flock, GradientCanaries, OneRunAttack
 from tfaudit.trials.jobs import Arm, Change
@@ -33,13 +33,13 @@ def audit_one_run(
     settings: Settings,
     claim: float,
 ) -> Findings:
-    total = attack.runs * flock.count
+    total = attack.runs * flock.size
     ceiling, _ = _bound(attack, np.ones(total, bool), settings)
     lab.progress.say(f"With {total:,} canaries, a perfect attack would prove ε ≥ {ceiling:.2f}.")
     lab.progress.expect(attack.runs)
 
     coins = (
-        np.random.default_rng([settings.seed, *b"coins"]).random((attack.runs, flock.count)) < 0.5
+        np.random.default_rng([settings.seed, *b"coins"]).random((attack.runs, flock.size)) < 0.5
     )
     requests = [
         Request(
@@ -57,14 +57,8 @@ def audit_one_run(
         correct = (scores > 0) == included
     else:
         correct = one_run.correct_by_confidence(scores, included)
-        shifts = {"epsilon_gaussian_curve": one_run.best_mahloujifar_shift(correct, settings.alpha)}
-        if isinstance(attack, GradientCanaries):  # Only these are sure to have noise of their own.
-            shifts["epsilon_independent_noise"] = one_run.independent_noise_shift(
-                correct, settings.alpha
-            )
-        curve_based = {
-            name: curves.gaussian_epsilon(mu, settings.delta) for name, mu in shifts.items()
-        }
+        own_noise = isinstance(attack, GradientCanaries)  # Only these are sure to have it.
+        curve_based = one_run.curve_based(correct, settings.alpha, settings.delta, own_noise)
     epsilon, guesses = _bound(attack, correct, settings)
     return Findings(
         kind="one run",

@@ -52,7 +52,8 @@ def announce(settings: Settings, claim: float) -> str:
 
 @dataclasses.dataclass
 class PairedAudit:
-    """
+    """One audit of one attack's candidates.
+
     Attributes:
         make_arm: (name, candidate, changed records) → the arm that trains on them.
         fit: whether a score is fitted to all features, or the attack's own is used.
@@ -109,9 +110,8 @@ class PairedAudit:
         if kept := self.lab.store.note("test"):
             index, size, (weights, broken), *thresholds = kept
             return Test(index, size, calibration.Scorer(np.array(weights), broken), *thresholds)
-        self.lab.store.set_note(
-            "test", test._replace(scorer=(test.scorer.weights.tolist(), test.scorer.broken))
-        )
+        scorer = test.scorer.weights.tolist(), test.scorer.broken
+        self.lab.store.set_note("test", [*test[:2], scorer, *test[3:]])
         return test
 
     def _calibrate(self) -> Test:
@@ -130,7 +130,9 @@ class PairedAudit:
             merits = []
             for sample in self._samples(pairs, tuning):
                 scorer = calibration.fit_scorer([sample], self.fit)
-                merits.append(calibration.separation(*map(scorer, sample[1:])))
+                merits.append(
+                    calibration.separation(scorer(sample.with_poison), scorer(sample.without))
+                )
             index = int(np.argmax(merits))
 
         samples = self._samples([(index, size) for size in sizes], count)
@@ -148,7 +150,7 @@ class PairedAudit:
         )
 
     def _calibration_plan(self) -> tuple[Look, int]:
-        """The look that choices aim at, and the trials for them. Kept, so that they never change."""
+        """The look that choices aim at, and the trials for them. Kept, so they never change."""
         settings = self.settings
         if not (plan := self.lab.store.note("calibration")):
             trials = settings.trials or DEFAULT_TRIALS
@@ -269,5 +271,5 @@ def _features(candidate: Candidate, fit: bool, seen: Observation) -> np.ndarray:
         features = from_outputs(seen.logits)
         if seen.start_logits is not None:
             features -= from_outputs(seen.start_logits)
-    changes = [] if seen.weight_changes is None else seen.weight_changes
+    changes: Any = [] if seen.weight_changes is None else seen.weight_changes
     return np.array([*features, *changes, seen.accuracy])

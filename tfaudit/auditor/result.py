@@ -14,13 +14,15 @@ _LIBRARIES = ("tfaudit", "tensorflow", "keras", "numpy", "scipy", "dp-accounting
 def versions() -> dict[str, str]:
     found = {"python": platform.python_version()}
     for name in _LIBRARIES:
-        found |= {name: d.version for d in importlib.metadata.distributions(name=name)}
+        for installed in importlib.metadata.distributions(name=name):
+            found.setdefault(name, installed.version)
     return found
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Findings:
-    """
+    """The figures of one audit, and what they rest on.
+
     Attributes:
         kind: "paired", "one run" or "scores".
         epsilon_lower: wrong with probability at most α, whatever the trainer does.

@@ -3,11 +3,9 @@
 import contextlib
 import dataclasses
 import functools
-import os
+import json
 import pathlib
 from typing import Any
-
-import numpy as np
 
 from tfaudit.auditor.result import Findings
 from tfaudit.auditor.settings import DEFAULT_TRIALS, FREE_SETTINGS, Settings
@@ -117,8 +115,9 @@ class Session:
             "model": self._build_model and functions.label(self._build_model),
             "frozen_layers": self._target.split is not None,
         }
-        plain = {k: v.item() if isinstance(v, np.generic) else v for k, v in described.items()}
-        return {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in plain.items()}
+        # As result.json will hold them: NumPy numbers become plain, paths text and tuples lists.
+        text = json.dumps(described, default=lambda v: v.item() if hasattr(v, "item") else str(v))
+        return dict(json.loads(text))
 
     @functools.cached_property
     def _digests(self) -> dict[str, str]:

@@ -6,7 +6,12 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy import special, stats
+
+from tfaudit.bounds.curves import gaussian_epsilon
+from tfaudit.bounds.lower import as_scores
+from tfaudit.errors import SettingError, require_number
 
 _NORMAL = statistics.NormalDist()
 _MOST_RECURSION_GUESSES = 20_000
@@ -19,6 +24,42 @@ class Guesses(NamedTuple):
     canaries: int
     made: int
     correct: int
+
+
+def one_run_bounds(
+    scores: ArrayLike,
+    included: ArrayLike,
+    alpha: float = 0.05,
+    delta: float = 1e-5,
+    independent_noise: bool = False,
+) -> dict[str, float]:
+    """Lower bounds on ε from one run's canary scores. Each is wrong with probability at most α.
+
+    `epsilon_lower` assumes nothing, and `epsilon_gaussian_curve` a Gaussian trade-off curve.
+
+    Args:
+        scores: one for each canary, computed without the coins. Higher means "included".
+        included: the fair coins that decided which canaries were trained on.
+        independent_noise: whether each canary has Gaussian noise of its own, as gradient
+            canaries do. That assumption gives the far higher `epsilon_independent_noise`.
+    """
+    require_number("alpha", alpha, below=1)
+    require_number("delta", delta, zero=True, below=1)
+    values, coins = as_scores("scores", scores), as_scores("included", included)
+    if len(values) != len(coins) or not np.isin(coins, (0, 1)).all():
+        raise SettingError("included must hold True or False for each score.")
+    correct = correct_by_confidence(values, coins == 1)
+    lower = best_steinke_epsilon(correct, alpha, delta)[0]
+    return {"epsilon_lower": lower, **curve_based(correct, alpha, delta, independent_noise)}
+
+
+def curve_based(
+    correct: np.ndarray, alpha: float, delta: float, independent_noise: bool
+) -> dict[str, float]:
+    shifts = {"epsilon_gaussian_curve": best_mahloujifar_shift(correct, alpha)}
+    if independent_noise:
+        shifts["epsilon_independent_noise"] = independent_noise_shift(correct, alpha)
+    return {name: gaussian_epsilon(shift, delta) for name, shift in shifts.items()}
 
 
 def _largest_rejected(rejects: Callable[[float], bool], most: float) -> float:

@@ -92,11 +92,15 @@ def _builder(name: str, data_dir: str | None) -> Any:
 def _supervised_keys(name: str, info: Any) -> tuple[str, str]:
     import tensorflow_datasets as tfds
 
-    keys = info.supervised_keys or ("image", "label")
+    def is_label(key: str) -> bool:
+        return type(info.features[key]) is tfds.features.ClassLabel
+
+    unnamed = sorted(info.features, key=is_label)
+    keys = info.supervised_keys or (unnamed if len(unnamed) == 2 else ("image", "label"))
     named = len(keys) == 2 and all(isinstance(key, str) and key in info.features for key in keys)
-    if not named or type(info.features[keys[1]]) is not tfds.features.ClassLabel:
+    if not named or not is_label(keys[1]):
         raise SettingError(f"{name} is not a classification set with one input and one label.")
-    return keys
+    return keys[0], keys[1]
 
 
 def _undecoded(features: Any, inputs: str) -> dict[str, Any]:

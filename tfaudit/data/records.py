@@ -77,7 +77,7 @@ def as_records(x: Any, y: Any, name: str | None = None) -> Records:
     """Checks arrays. Labels may be strings, one-hot rows, or integers with gaps."""
     if y is None:
         raise SettingError("Labels are needed: pass y, or a tf.data set of (x, y) pairs.")
-    shape = getattr(x, "shape", ())
+    shape: tuple[int, ...] = getattr(x, "shape", ())
     if len(shape) > 1:
         require_room(shape[0], int(np.prod(shape[1:])))
     try:

@@ -61,7 +61,8 @@ class Table:
         for line, row in body:
             if len(row) < len(header) or any(map(str.strip, row[len(header) :])):
                 raise SettingError(
-                    f"{path.name}, line {line} has {len(row)} cells, but the header has {len(header)}."
+                    f"{path.name}, line {line} has {len(row)} cells, "
+                    f"but the header has {len(header)}."
                 )
         cells = np.array([row[: len(header)] for _, row in body], object)
         kept = [at for at, name in enumerate(header) if not _holds_no_data(name, cells[:, at])]
@@ -127,7 +128,8 @@ class Table:
             if name == self.header[column] or spellings.setdefault(name.casefold(), name) != name:
                 other = spellings.get(name.casefold(), self.header[column])
                 raise SettingError(
-                    f"{self.place(row, column)} is {name!r}, and elsewhere stands {other!r}. Is it a class of its own?"
+                    f"{self.place(row, column)} is {name!r}, and elsewhere stands {other!r}. "
+                    "Is it a class of its own?"
                 )
         return np.array(names)
 
@@ -155,8 +157,8 @@ class Table:
         if len(marked) > 1 or all(_GROUPED.fullmatch(cells[at].strip()) for at in rarer):
             row, at = divmod(rarer[0], len(columns))
             raise SettingError(
-                f"{self.place(row, columns[at])} holds {cells[rarer[0]]!r}, which is ambiguous. Use "
-                "one decimal mark throughout, and no thousands separators."
+                f"{self.place(row, columns[at])} holds {cells[rarer[0]]!r}, which is ambiguous. "
+                "Use one decimal mark throughout, and no thousands separators."
             )
         return "," in marked
 

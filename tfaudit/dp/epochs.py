@@ -42,7 +42,7 @@ class Run:
             self._program = training.program(blank, epoch, chunk_size)
         self._data = on_device(examples)
         numbers = epoch.l2_norm_clip, epoch.noise_multiplier, epoch.batch_size
-        self._mechanism = Mechanism(*tf.unstack(np.float32(numbers)))
+        self._mechanism = Mechanism(*tf.unstack(np.array(numbers, np.float32)))
         self._rng = private.optimizer.randomness.generator(1 + len(ledger.rows()))
         self._tag, self._repeats, self._stretch = ledger.new_tag(), 0, 1
 

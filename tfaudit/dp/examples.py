@@ -67,6 +67,7 @@ def _as_array(values: Any) -> np.ndarray:
     array = np.asarray(values) if hasattr(values, "shape") else np.zeros(())
     if not array.ndim:
         raise SettingError(
-            f"fit draws its own batches, so it takes arrays or a tf.data set, not {type(values).__name__}."
+            f"fit draws its own batches, so it takes arrays or a tf.data set, "
+            f"not {type(values).__name__}."
         )
     return array.astype(keras.config.floatx(), copy=False) if array.dtype.kind == "f" else array

@@ -16,7 +16,7 @@ _LARGEST_DEFAULT_CHUNK = 320
 
 
 class _Randomness:
-    """Holds what must never be saved. Neither Keras nor a checkpoint looks inside a plain object."""
+    """Holds what must never be saved. Keras and checkpoints skip plain objects."""
 
     def __init__(self, seed: int | None) -> None:
         self._seed = seed

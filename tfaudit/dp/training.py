@@ -14,7 +14,7 @@ from tfaudit.dp.step import Batch, Mechanism, PrivateStep
 
 
 class Training:
-    """What `compile` was told, and the programs traced from it. Not a Keras object, so not saved."""
+    """What `compile` was told, and the programs traced from it. None of it is saved."""
 
     def __init__(
         self, model: keras.Model, optimizer: DPOptimizer, compiled: dict[str, Any]

@@ -65,7 +65,7 @@ def _is_known(layer: Any) -> bool:
 def run_trunk(
     trunk: Sequence[Any], value_of: Callable[[Any], tf.Tensor], inputs: tf.Tensor
 ) -> tuple[tf.Tensor, Callable[[tf.Tensor], list[tuple[Any, Form]]]]:
-    """The trunk's outputs, and a function from the loss's gradient there to each variable's form."""
+    """The trunk's outputs, and a function from the gradient there to each variable's form."""
     marks: list[tuple[Any, Any, tf.Tensor]] = []  # (owner, the layer's input, watched tensor)
     h = tf.cast(inputs, tf.float32)
     with tf.GradientTape(watch_accessed_variables=False) as tape:
@@ -92,7 +92,7 @@ def run_trunk(
                 h = layer(h)
 
     def backward(upstream: tf.Tensor) -> list[tuple[Any, Form]]:
-        found = []
+        found: list[tuple[Any, Form]] = []
         gradients = tape.gradient(h, [watched for *_, watched in marks], upstream)
         for (owner, source, _), gradient in zip(marks, gradients, strict=True):
             if isinstance(owner, keras.Variable):

@@ -61,7 +61,7 @@ class Target:
         self.require_continuous_inputs()
         if (key := (count, norms, valid_range)) not in self._quiet:
             directions = quiet_directions(self.matrix, count)
-            wanted = np.multiply.outer(np.float32(norms) * self.typical_norm, directions)
+            wanted = np.multiply.outer(np.array(norms, np.float32) * self.typical_norm, directions)
             wanted = wanted.reshape(-1, directions.shape[1])
             inputs = self.split.reach(wanted, self.x, valid_range) if self.split else wanted
             inputs = inputs.reshape(len(norms), count, *self.x.shape[1:])
@@ -118,7 +118,7 @@ class Candidate(NamedTuple):
         """The data set with the poison and the one without. Both have the clean data's size."""
         present = Change(*(part[:size] for part in self.poison))
         absent = {
-            "add": Change(present.slots, np.zeros_like(present.x), np.full(size, BLANK)),
+            "add": blanks(present),
             "replace": Change(*(part[:0] for part in present)),
             "flip": present._replace(y=self.flipped[:size]),
         }
@@ -143,6 +143,11 @@ class Attack:
 
     def candidates(self, target: Target, context: Context, size: int) -> list[Candidate]:
         raise NotImplementedError
+
+
+def blanks(change: Change) -> Change:
+    """Records that add nothing, in the same places."""
+    return Change(change.slots, np.zeros_like(change.x), np.full(len(change.y), BLANK))
 
 
 def checked_range(valid_range: Any) -> ValidRange:

@@ -23,7 +23,7 @@ class Flock(NamedTuple):
         score: one number for each canary; higher means "included".
     """
 
-    count: int
+    size: int
     include: Callable[[np.ndarray], tuple[Change, np.ndarray | None]]
     probe: Probe
     score: Callable[[Observation], np.ndarray]
@@ -121,7 +121,7 @@ class Membership(OneRunAttack):
             return losses[count:].mean() - losses[:count]
 
         members = Change(slots, target.x[slots], target.y[slots])
-        absent = Candidate(members, members.y, probe, score, {}).sides(count, "add")[1]
+        absent = base.blanks(members)
         if context.neighbours == "replace":
             absent = Change(slots, target.x[order[-count:]], target.y[order[-count:]])
         return Flock(count, _either(members, absent), probe, score)

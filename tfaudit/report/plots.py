@@ -69,7 +69,7 @@ def score_distributions(axes: Axes, result: Any) -> None:
             color=colour,
             label=f"{name} the {what}",
         )
-    if threshold is not None:
+    if threshold is not None and math.isfinite(threshold):
         axes.axvline(
             np.clip(threshold, edges[0], edges[-1]),
             color="black",

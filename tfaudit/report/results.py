@@ -43,7 +43,7 @@ class Report:
         return f'<iframe {frame} srcdoc="{html.escape(self.html())}"></iframe>'
 
     def as_dict(self) -> dict[str, Any]:
-        """What result.json holds. Strict JSON has no inf or NaN: those are null, or text in scores."""
+        """What result.json holds. JSON has no inf or NaN: they are null, or text in scores."""
         fields = dict(sorted(vars(self).items(), key=lambda item: item[0] in _LONG_FIELDS))
         return _strict({"format_version": FORMAT_VERSION, "verdict": self.verdict, **fields})
 
@@ -128,15 +128,15 @@ def load_result(folder: str | os.PathLike[str]) -> Any:
         raise StorageError(f"Cannot read a tfaudit result from {path}: {error}") from None
 
 
-def _from_dict(data: dict[str, Any]) -> Report:
+def _from_dict(data: dict[str, Any]) -> Any:
     fields = {key: value for key, value in data.items() if key not in ("format_version", "verdict")}
     if fields["kind"] == "sweep":
-        return Sweep(**fields | {"results": [_from_dict(result) for result in fields["results"]]})
+        fields["results"] = [_from_dict(result) for result in fields["results"]]
+        return Sweep(**fields)
     if fields["kind"] == "check":
         fields["measurements"] = [Measurement(**line) for line in fields["measurements"]]
-        return Outcome(
-            **fields | {"findings": [Finding(**finding) for finding in fields["findings"]]}
-        )
+        fields["findings"] = [Finding(**finding) for finding in fields["findings"]]
+        return Outcome(**fields)
     for name in ("scores_with", "scores_without"):
         fields[name] = [float(score) for score in fields[name]]
     for figures, names in (

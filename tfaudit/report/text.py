@@ -31,7 +31,7 @@ _AUDIT_KEYWORDS = (
     "claimed_epsilon seed time_budget stop_early python"
 )
 _CURVE_FIGURES = {
-    "epsilon_claimed_curve": "ε ≥ {}, if the trainer is this very DP-SGD with some other amount of noise",
+    "epsilon_claimed_curve": "ε ≥ {}, if the trainer is this DP-SGD with some amount of noise",
     "epsilon_gaussian_curve": "ε ≥ {}, if the trade-off curve is Gaussian",
     "epsilon_independent_noise": "ε ≥ {}, if each canary passes through Gaussian noise of its own",
 }
@@ -60,7 +60,8 @@ def headline(report: Any) -> str:
 def figures(result: Any) -> list[tuple[str, str, str]]:
     """(name, value, meaning)."""
     settings = result.settings
-    sure = f"proven by the attack, with {(1 - settings['alpha']) * 100:g}% confidence, at δ = {settings['delta']:g}"
+    confidence = f"{(1 - settings['alpha']) * 100:g}% confidence"
+    sure = f"proven by the attack, with {confidence}, at δ = {settings['delta']:g}"
     rows = [("Lower bound", number(result.epsilon_lower, math.floor), sure)]
     if result.kind != "scores":
         relation = "an added" if settings["neighbours"] == "add" else "a replaced"
@@ -88,7 +89,7 @@ def evidence(result: Any) -> str:
         )
     return (
         f"The test flagged {found['hits_with']:,} of {found['trials_with']:,} models trained with "
-        f"the poison, and {found['hits_without']:,} of {found['trials_without']:,} trained without it."
+        f"the poison, and {found['hits_without']:,} of {found['trials_without']:,} without it."
     )
 
 
@@ -155,7 +156,8 @@ def cost(result: Any) -> str:
     trainer = result.settings["trainer"] or f"the built-in engine, on {result.settings['device']}"
     return (
         f"{result.models_trained:,} model{'s' * (result.models_trained > 1)} trained in "
-        f"{result.training_seconds:.1f} s by {trainer}. Mean training accuracy {result.accuracy:.1%}."
+        f"{result.training_seconds:.1f} s by {trainer}. "
+        f"Mean training accuracy {result.accuracy:.1%}."
     )
 
 
@@ -210,15 +212,17 @@ def python_call(report: Any) -> str:
         call = f"sweep(build_model, x, y, configs, inits={inits}"
     else:
         call = f"audit(build_model, x, y, tfaudit.DPConfig({run}), {keywords('init')}"
-    return f"tfaudit.{call}, poison=tfaudit.{_ATTACK_CLASSES.get(settings['attack'], 'Poison')}({attack or '…' * (settings['attack'] == 'custom')}), {audit})"
+    name = _ATTACK_CLASSES.get(settings["attack"])
+    poison = f"tfaudit.{name}({attack})" if name else "your_poison"
+    return f"tfaudit.{call}, poison={poison}, {audit})"
 
 
 def _check_headline(check: Any) -> str:
-    leaks, count = sum(finding.leak for finding in check.findings), len(check.findings)
+    leaks = sum(finding.leak for finding in check.findings)
     if leaks:
         return f"Violation: the trainer leaks in {leaks} way{'s' * (leaks > 1)}."
-    if count:
-        return f"No leak found, but the trainer differs from its claim in {count} way{'s' * (count > 1)}."
+    if check.findings:
+        return "No leak found, but the trainer differs from its claim."
     if not check.passed:
         return "Inconclusive: the clipping, the sampler or the noise could not be measured."
     ran = len(check.measurements) - len(check.not_run)
@@ -233,7 +237,7 @@ def _table(rows: Any) -> str:
 
 
 def _paragraph(sentences: list[str]) -> str:
-    return textwrap.fill(" ".join(sentences), _WIDTH)
+    return textwrap.fill(" ".join(sentences), _WIDTH, break_on_hyphens=False)
 
 
 def render(report: Any) -> str:

@@ -1,4 +1,4 @@
-"""A copy of the audited model, used to draw starts and to observe trained weights. Keras 2 and 3."""
+"""A copy of the audited model, to draw starts and observe trained weights. Keras 2 and 3."""
 
 from __future__ import annotations
 

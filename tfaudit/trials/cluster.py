@@ -46,14 +46,20 @@ class Cluster:
         gpus = int(resources.get("GPU", 0))
         self.size = gpus or max(int(resources.get("CPU", 0)), 1)
         # max_calls=0 keeps a GPU worker, and its compiled program, from job to job.
-        options = {"num_cpus": 1, "num_gpus": min(gpus, 1), "max_retries": _RETRIES, "max_calls": 0}
+        options: Any = {
+            "num_cpus": 1,
+            "num_gpus": min(gpus, 1),
+            "max_retries": _RETRIES,
+            "max_calls": 0,
+        }
         self._task = ray.remote(**options)(_run_job)
         self._arguments = uuid.uuid4().hex, [ray.put(setup)], environment
 
     def run(self, jobs: Iterable[Any]) -> Iterator[tuple[Any, Any]]:
         import ray
 
-        jobs, running = iter(jobs), {}
+        jobs = iter(jobs)
+        running: dict[Any, Any] = {}
         try:
             while True:
                 while len(running) < 2 * self.size and (job := next(jobs, None)) is not None:

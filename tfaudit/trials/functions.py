@@ -54,7 +54,7 @@ class FileFunction:
         file = inspect.getsourcefile(function) if inspect.isfunction(function) else None
         if not file or not name.isidentifier() or not pathlib.Path(file).is_file():
             raise SettingError(
-                f"Another interpreter can only run a top-level function of a file, not {function!r}."
+                f"Another interpreter needs a top-level function of a file, not {function!r}."
             )
         return cls.parse(f"{file}:{name}")
 

@@ -30,10 +30,10 @@ class Progress:
 
 
 class Request(NamedTuple):
-    """The first `count` trials of an arm, each reduced to the numbers that are kept."""
+    """The first `trials` trials of an arm, each reduced to the numbers that are kept."""
 
     arm: Arm
-    count: int
+    trials: int
     reduce: Callable[[Observation], np.ndarray]
 
 
@@ -55,12 +55,12 @@ class Lab:
 
     def observe(self, requests: Sequence[Request], deadline: float = math.inf) -> list[np.ndarray]:
         """One matrix for each request, with a row for each trial in order."""
-        by_arm = {request.arm.name: request for request in sorted(requests, key=lambda r: r.count)}
+        by_arm = {request.arm.name: request for request in sorted(requests, key=lambda r: r.trials)}
         missing = {}
         for name, request in by_arm.items():
             self.store.require_same_arm(name, _checksum(request.arm))
-            done = self.store.trials(name, request.count)
-            missing[name] = [trial for trial in range(request.count) if trial not in done]
+            done = self.store.trials(name, request.trials)
+            missing[name] = [trial for trial in range(request.trials) if trial not in done]
             self.progress.advance(max(len(done) - self._counted.get(name, 0), 0), reused=True)
             self._counted[name] = max(len(done), self._counted.get(name, 0))
 
@@ -77,12 +77,12 @@ class Lab:
             self.progress.advance(len(rows), reused=False)
         if any(missing.values()):
             raise OutOfTimeError
-        return [np.stack(list(self.store.trials(r.arm.name, r.count).values())) for r in requests]
+        return [np.stack(list(self.store.trials(r.arm.name, r.trials).values())) for r in requests]
 
     def _jobs(
         self, requests: dict[str, Request], missing: dict[str, list[int]], deadline: float
     ) -> Iterator[Job]:
-        """Takes trials out of `missing`, from the arm with the most left, so that sides keep pace."""
+        """Takes trials out of `missing`, from the arm with the most left, so sides keep pace."""
         while any(missing.values()) and time.monotonic() < deadline:
             name = max(missing, key=lambda arm: len(missing[arm]))
             fair_share = sum(map(len, missing.values())) / self._pool.size

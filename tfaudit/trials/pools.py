@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import marshal
 import os
 import selectors
 import shutil
@@ -10,10 +11,12 @@ import subprocess
 import sys
 import tempfile
 import time
+import types
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Protocol
 
 import cloudpickle
+import psutil
 
 from tfaudit.errors import SettingError, TrainerError
 from tfaudit.trials import worker
@@ -21,9 +24,9 @@ from tfaudit.trials import worker
 Setup = Callable[[], Callable[[Any], Any]]
 """Runs once in each worker, and returns the function that does one job."""
 
-_RESTART_GROWTH = 400 * (2**20 if sys.platform == "darwin" else 2**10)  # 400 MB of ru_maxrss.
+_RESTART_GROWTH = 400e6
 NO_TIMEOUT = 20 * 24 * 3600.0  # About the longest wait that poll(2) takes.
-_LOG_TAIL = 4000
+_LOG_TAIL = 12_000
 _FIRST_TIMEOUT = 3600.0
 _LEAST_TIMEOUT = 120.0
 
@@ -76,6 +79,8 @@ def worker_environment(threads: int) -> dict[str, str]:
 
 class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, types.CodeType):  # Whole, so that tracebacks keep their file names.
+            return marshal.loads, (marshal.dumps(value),)
         reduced = worker.portable_array(value)
         return super().reducer_override(value) if reduced is NotImplemented else reduced
 
@@ -120,7 +125,7 @@ class _Worker:
         self.ready = False
         self.job: Any = None
         self.busy_since = 0.0
-        self.first_memory = 0
+        self._first_memory = 0
 
     def ask(self, *payloads: bytes) -> None:
         self._log.seek(0)
@@ -130,10 +135,17 @@ class _Worker:
             for payload in payloads:
                 worker.send(self._requests, payload)
 
-    def answer(self) -> tuple[Any, int]:
-        """The result, and the worker's peak memory."""
+    def has_grown(self) -> bool:
+        """Whether it holds far more memory than after its first job."""
+        with contextlib.suppress(psutil.Error):
+            memory = psutil.Process(self._process.pid).memory_info().rss
+            self._first_memory = self._first_memory or memory
+            return bool(memory - self._first_memory > _RESTART_GROWTH)
+        return False
+
+    def answer(self) -> Any:
         try:
-            status, value, memory = worker.receive(self.replies)
+            status, value = worker.receive(self.replies)
         except EOFError:
             code = self._process.wait()
             how = signal.Signals(-code).name if code < 0 else f"exit status {code}"
@@ -142,7 +154,7 @@ class _Worker:
             raise value
         if status == "raised":
             raise TrainerError(f"The trainer raised an error:\n{value.rstrip()}{self._output()}")
-        return value, memory
+        return value
 
     def hung(self, timeout: float) -> TrainerError:
         self._process.send_signal(signal.SIGUSR1)  # It prints where it is.
@@ -154,8 +166,8 @@ class _Worker:
 
     def _output(self) -> str:
         self._log.seek(max(self._log.seek(0, os.SEEK_END) - _LOG_TAIL, 0))
-        text = self._log.read().decode(errors="replace").strip()
-        return f"\nIts last output:\n{text}" if text else ""
+        text = self._log.read().decode(errors="replace").split("Extension modules: ")[0].strip()
+        return f"\nIts last output:\n{text[-_LOG_TAIL // 3 :]}" if text else ""
 
     def stop(self) -> None:
         with contextlib.suppress(ProcessLookupError, PermissionError):
@@ -224,15 +236,14 @@ class Workers:
             raise oldest.hung(timeout)
         for key, _ in ready:
             helper = key.data
-            result, memory = helper.answer()
+            result = helper.answer()
             if not helper.ready:
                 helper.ready = True
                 helper.ask(_dumps(helper.job))
                 continue
             busy.unregister(helper.replies)
             self._slowest = max(self._slowest, time.monotonic() - helper.busy_since)
-            helper.first_memory = helper.first_memory or memory
-            if memory - helper.first_memory > _RESTART_GROWTH:
+            if helper.has_grown():
                 self._stop(helper)
             else:
                 self._idle.append(helper)

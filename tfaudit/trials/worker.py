@@ -8,10 +8,10 @@ from __future__ import annotations
 
 import faulthandler
 import importlib.util
+import io
 import os
 import pathlib
 import pickle
-import resource
 import signal
 import sys
 import threading
@@ -47,14 +47,12 @@ def portable_array(value: Any) -> Any:
     if isinstance(value, np.generic):
         return type(value.item()), (value.item(),)
     if type(value) is np.ndarray and not value.dtype.hasobject:
-        data = pickle.PickleBuffer(np.ascontiguousarray(value)) if value.size else b""
+        data = pickle.PickleBuffer(np.ascontiguousarray(value).data) if value.size else b""
         return array_from_bytes, (value.dtype.str, value.shape, data)
     return NotImplemented
 
 
 def _serve(requests: IO[bytes], replies: IO[bytes]) -> None:
-    import io
-
     from tfaudit.errors import TfauditError
 
     class Pickler(pickle.Pickler):
@@ -75,7 +73,7 @@ def _serve(requests: IO[bytes], replies: IO[bytes]) -> None:
         except BaseException:  # A trainer may even call sys.exit.
             reply = "raised", traceback.format_exc()
         buffer = io.BytesIO()
-        Pickler(buffer, 5).dump((*reply, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss))
+        Pickler(buffer, 5).dump(reply)
         send(replies, buffer.getvalue())
 
 

@@ -24,7 +24,7 @@ def step_size(gauge: Gauge) -> Reading:
     if not near(factors, typical, 2 * TOLERANCE):
         measured = f"from {factors.min():.3g} to {factors.max():.3g} times that"
         if np.abs(factors).min() < TOLERANCE * np.abs(factors).max():
-            cause = "At a sampling rate of 1, records are missed: they are dropped, or drawn with replacement."
+            cause = "A full batch misses records: they are dropped, or drawn with replacement."
             return Reading(claimed, measured, cause)
         cause = (
             "Short gradients are rescaled: they are normalized, or clipped far below the clip norm."
@@ -84,7 +84,7 @@ def clipping(gauge: Gauge) -> Reading:
         np.ptp(factors[shape == 3]) > 0.01 * factors[shape == 3].max()
         and norms[lengths > 1].min() < 0.5 * norms.max()
     ):
-        cause = "Microbatches are clipped, not records. One record can turn its microbatch around, by 2C."
+        cause = "Microbatches are clipped, not records: one record can then move the sum by 2C."
         return Reading(claimed, f"{measured}, depending on its neighbours", cause)
     cause = "Gradients are not clipped to the L2 norm C."
     return Reading(claimed, measured, cause, leak=norms.max() > 1 + TOLERANCE)

@@ -50,7 +50,8 @@ class NotRunError(Exception):
 
 @dataclasses.dataclass
 class Gauge:
-    """
+    """Runs probes through one trainer, and remembers what they have shown.
+
     Attributes:
         scale: how long the trainer's steps are, against the claim. Readings are divided by it,
             so that one fault gives one finding.
@@ -70,15 +71,8 @@ class Gauge:
     def run(self, model: str, x: np.ndarray, y: Any = 1, **settings: Any) -> Moved:
         """One full batch with faint noise, unless `settings` differ. Trainable weights come back
         as the sum of all noisy gradients, in clip norms."""
-        usual = {
-            "l2_norm_clip": CLIP,
-            "noise_multiplier": FAINT_NOISE,
-            "batch_size": len(x),
-            "epochs": 1,
-        }
-        config = DPConfig(
-            **usual | settings, learning_rate=_LEARNING_RATE, sampling=self.sampling, records=len(x)
-        )
+        usual = DPConfig(CLIP, FAINT_NOISE, len(x), 1, _LEARNING_RATE, self.sampling, len(x))
+        config = dataclasses.replace(usual, **settings)
         labels = np.broadcast_to(y, len(x)).astype(np.int32)
         self._runs += 1
         moved = self.train(

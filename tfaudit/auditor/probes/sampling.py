@@ -40,7 +40,7 @@ def sampler(gauge: Gauge) -> Reading:
         claimed = f"each record used {_EPOCHS} times"
         if (first == _EPOCHS).all():
             return Reading(claimed, f"{_EPOCHS} times")
-        cause = "The batches are not a shuffle: records are not used once in each epoch."
+        cause: str | None = "The batches are not a shuffle: records are not used once an epoch."
         return Reading(
             claimed, f"{first.min():.0f} to {first.max():.0f} times", cause, first.max() > _EPOCHS
         )
@@ -56,7 +56,7 @@ def sampler(gauge: Gauge) -> Reading:
     cause = None
     if (uses == _EPOCHS).all():
         cause = "The batches are shuffled, not Poisson, so the amplified ε does not hold."
-    elif np.array_equal(*runs):
+    elif np.array_equal(runs[0], runs[1]):
         cause = "Every run draws the same batches: the sampler's seed is fixed."
     elif surprising(uses.sum(), len(uses) * _STEPS, _RATE):
         cause = "The sampling rate or the number of steps is not as claimed."
@@ -73,7 +73,7 @@ def sampler(gauge: Gauge) -> Reading:
 
 
 def _always_full(gauge: Gauge, runs: list[np.ndarray]) -> bool:
-    """Poisson batches add up to their expected total only by chance. Asks until that is ruled out."""
+    """Poisson batches hit their expected total only by chance. Asks until that is ruled out."""
     chance = stats.binom.pmf(_STEPS * BATCH, _STEPS * _RECORDS, _RATE)
     while all(run.sum() == _STEPS * BATCH for run in runs):
         if gauge.rejects(chance ** len(runs)):
