@@ -53,7 +53,7 @@ def _help(module: str, about: str | None, values: flags.FlagValues) -> str:
     lines = [f"usage: python -m {module} [--flag=value …]", "", (about or "").strip(), ""]
     for name in dict.fromkeys(flag.name for flag in map(values.__getitem__, values)):
         flag = values[name]
-        default = f" (default: {flag.default_as_str.strip(chr(39))})" if flag.default else ""
+        default = f" (default: {flag.default_unparsed})" if flag.default else ""
         lines.append(flags.text_wrap(f"--{name:<19} {flag.help}{default}", 100, " " * 24, "  "))
     return "\n".join(lines)
 

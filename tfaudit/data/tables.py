@@ -7,6 +7,7 @@ import io
 import itertools
 import pathlib
 import re
+import unicodedata
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -111,7 +112,8 @@ class Table:
 
     def labels(self, column: int) -> np.ndarray:
         """Whole numbers if all are, and else text."""
-        names = [" ".join(cell.split()) for cell in self.cells[:, column]]
+        cells = (unicodedata.normalize("NFKC", cell) for cell in self.cells[:, column])
+        names = [" ".join(cell.split()) for cell in cells]
         for row, name in enumerate(names):
             if name.lower() in _MISSING:
                 self._refuse(row, column)
@@ -125,8 +127,8 @@ class Table:
             return np.array([numbers[name] for name in names]).astype(np.int64)
         spellings: dict[str, str] = {}
         for row, name in enumerate(names):
-            if name == self.header[column] or spellings.setdefault(name.casefold(), name) != name:
-                other = spellings.get(name.casefold(), self.header[column])
+            other = spellings.setdefault(name.casefold().rstrip("."), name)
+            if name == self.header[column] or other != name:
                 raise SettingError(
                     f"{self.place(row, column)} is {name!r}, and elsewhere stands {other!r}. "
                     "Is it a class of its own?"
@@ -200,7 +202,7 @@ def _find_header(
         )
         suggestion = did_you_mean(key_names[0], columns)
         raise SettingError(
-            f"{file} has no column {key_names[0]!r}; its columns are: {listed}.{suggestion} {hint}"
+            f"{file} has no column {key_names[0]!r}; its columns are: {listed or 'none'}.{suggestion} {hint}"
         )
     delimiter, at, header = max(named, key=width)
     for other in tops:  # Titles may stand above the header, but records may not.
