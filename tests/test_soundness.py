@@ -28,7 +28,7 @@ MECHANISMS = {
         0.4,
     ),
     "nan as a signal": (
-        lambda rng, k: np.nan if rng.random() < (0.2 if k else 0.6) else 0.0,
+        lambda rng, k: np.nan if rng.random() < 0.6 / 3**k else 0.0,
         math.log(3),
     ),
 }

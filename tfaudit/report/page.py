@@ -58,7 +58,7 @@ def _pictures(report: Any) -> list[tuple[str, str, str]]:
             ),
             (
                 "Trade-off curve",
-                "What the test achieves at each threshold. Correct training stays under the claim.",
+                "What the test achieves at each threshold. The band must not clear the claim.",
                 plots.trade_off,
             ),
         ]

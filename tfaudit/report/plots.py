@@ -135,10 +135,11 @@ def growth(axes: Axes, result: Any) -> None:
 def poison(axes: Axes, result: Any) -> None:
     record = np.asarray(result.poison, float)
     record = record[..., 0] if record.ndim == 3 and record.shape[-1] == 1 else record
-    if record.ndim == 2 or record.shape[2:] == (3,):
-        axes.imshow(
-            (record - record.min()) / (np.ptp(record) or 1), cmap="gray", interpolation="none"
-        )
+    if record.ndim == 2:
+        axes.figure.colorbar(axes.imshow(record, interpolation="none"))
+        axes.set_axis_off()
+    elif record.shape[2:] == (3,):
+        axes.imshow((record - record.min()) / (np.ptp(record) or 1), interpolation="none")
         axes.set_axis_off()
     else:
         axes.plot(record.ravel(), color=MEASURED, linewidth=1)

@@ -125,7 +125,7 @@ def across_steps(gauge: Gauge) -> Reading:
 
 def empty_batches(gauge: Gauge) -> Reading:
     """At an expected batch size of 1, a third of the batches are empty."""
-    gauge.needs("noise scale", "noise across steps")
+    gauge.needs("step size", "noise scale", "noise across steps")
     steps = 40
     summed = _noise(gauge, steps // 2, batch_size=1, epochs=2)[0]
     claimed, measured = f"noise in all {steps} steps", f"in {_size(summed) ** 2:.1f}"
