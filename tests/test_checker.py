@@ -6,6 +6,7 @@ import re
 import faulty
 import numpy as np
 import pytest
+import tensorflow as tf
 from scipy import stats
 
 import tfaudit
@@ -78,6 +79,21 @@ def test_correct_trainers_pass_and_a_refusal_is_not_run(trainer, sampling):
     assert check.findings == []
     assert check.passed
     assert check.not_run == ["batch normalization"]
+
+
+def test_a_seed_baked_into_a_kept_graph_is_an_error_and_no_accusation():
+    draw = tf.function(lambda: tf.random.normal(()), autograph=False)
+
+    def train(model, loss, x, y, config):
+        tf.random.set_seed(config.seed)
+        draw()
+        faulty.plain(model, loss, x, y, config)
+
+    with pytest.raises(tfaudit.TrainerError, match="Do not set that seed"):
+        check_here(train)
+    tf.random.set_seed(None)
+    draw = None
+    gc.collect()
 
 
 def test_an_extra_epoch_is_named_first():

@@ -18,6 +18,8 @@ import pytest
 import tfaudit
 from tfaudit import SettingError
 from tfaudit.errors import StorageError
+from tfaudit.trials.digests import fingerprint
+from tfaudit.trials.functions import FileFunction
 from tfaudit.trials.store import Store
 
 SLOW_TRAINER = """
@@ -138,16 +140,18 @@ def test_a_folder_with_another_audit_is_refused_with_the_difference(digits, tmp_
 
 
 def test_a_changed_constant_or_helper_counts_as_other_code(tmp_path):
-    from tfaudit.trials.functions import FileFunction, fingerprint
+    import tensorflow as tf
 
     def trainer(scale):
         return lambda x: x * scale
 
     assert fingerprint(trainer(1)) == fingerprint(trainer(1)) != fingerprint(trainer(2))
-    (tmp_path / "train.py").write_text("from helper import train")
+    assert len({fingerprint(tf.function(trainer(scale))) for scale in (1, 1, 2)}) == 2
+    (tmp_path / "mine").mkdir()
+    (tmp_path / "train.py").write_text("from mine import helper\ntrain = helper.train")
     digests = set()
     for scale in (1, 2):
-        (tmp_path / "helper.py").write_text(f"def train(): return {scale}")
+        (tmp_path / "mine/helper.py").write_text(f"def train(): return {scale}")
         digests.add(fingerprint(FileFunction.parse(f"{tmp_path}/train.py:train")))
     assert len(digests) == 2
 

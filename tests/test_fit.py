@@ -182,6 +182,8 @@ def test_checkpoints_carry_the_budget_and_never_refund_it(tmp_path):
     wrapped.load_weights(tmp_path / "a.weights.h5")
     assert wrapped.epsilon() == twice > spent
     assert tfaudit.make_private(wrapped.model).epsilon() == twice
+    new_head = keras.Sequential([keras.Input((4,)), wrapped.model.layers[0], layers.Dense(1)])
+    assert tfaudit.make_private(new_head).epsilon() == twice
 
     wrapped.model.save(tmp_path / "plain.keras")
     with zipfile.ZipFile(tmp_path / "plain.keras") as archive:
@@ -226,6 +228,13 @@ def test_a_layer_that_remembers_its_inputs_is_refused(plain_variable):
         wrapped.fit(X, Y, verbose=0)
     assert float(model.layers[0].last.numpy()) == 0
     assert wrapped.epsilon() == 0
+
+
+def test_a_strategy_that_is_not_mirrored_is_refused():
+    with tf.distribute.experimental.CentralStorageStrategy().scope():
+        wrapped = private(linear(4))
+    with pytest.raises(SettingError, match="CentralStorageStrategy is not supported"):
+        wrapped.fit(X, Y)
 
 
 def test_stateful_layers_and_own_train_steps_are_refused():

@@ -183,6 +183,15 @@ def test_a_worker_that_grows_is_replaced():
 
 
 def test_what_cannot_work_is_refused_before_training(digits):
+    def regularized():
+        import keras
+
+        return keras.Sequential(
+            [keras.layers.Flatten(), keras.layers.Dense(2, kernel_regularizer="l2")]
+        )
+
+    with pytest.raises(SettingError, match="has regularizers"):
+        tfaudit.audit(regularized, digits.x, digits.y, CONFIG, trainer=raises)
     with pytest.raises(SettingError, match="no interpreter"):
         audit_arrays(digits, array_trainer.logistic_regression, python="/no/such/python")
     with pytest.raises(SettingError, match="top-level function"):

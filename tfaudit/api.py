@@ -26,6 +26,7 @@ from tfaudit.poisons.clipbkd import ClipBKD
 from tfaudit.report.progress import Bar
 from tfaudit.report.results import Outcome, Result, Sweep, require_free_folder
 from tfaudit.trials import functions, pools
+from tfaudit.trials.digests import fingerprint
 from tfaudit.trials.lab import Progress
 from tfaudit.trials.probing import Prober
 
@@ -81,7 +82,7 @@ def sweep(
     cells = []
     for config, init in dict.fromkeys(itertools.product(map(_checked, configs), inits)):
         name = f"noise{config.noise_multiplier:.4g}-clip{config.l2_norm_clip:g}-{init}"
-        name += "-" + functions.fingerprint(dataclasses.astuple(config))[:6]
+        name += "-" + fingerprint(dataclasses.astuple(config))[:6]
         folder = common.output_dir and pathlib.Path(common.output_dir, name)
         cells.append((config, dataclasses.replace(common, init=init, output_dir=folder)))
     require_free_folder(common.output_dir, "sweep")

@@ -70,12 +70,12 @@ def numbers(values: flags.FlagValues, name: str, kind: type = float) -> list[Any
         ) from None
 
 
-def default_folder(label: str, *identity: Any) -> str:
-    """The same settings get the same folder, so that a repeated command resumes."""
+def default_folder(label: str, files: list[str], *identity: Any) -> str:
+    """The same settings and files get the same folder, so that a repeated command resumes."""
+    stamps = [os.stat(file).st_mtime_ns for file in files if os.path.isfile(file)]
+    digest = hashlib.sha256(repr((identity, stamps)).encode()).hexdigest()[:8]
     stem = "".join(c if c.isalnum() else "_" for c in os.path.basename(label))[:40]
-    return os.path.join(
-        "tfaudit-results", f"{stem}-{hashlib.sha256(repr(identity).encode()).hexdigest()[:8]}"
-    )
+    return os.path.join("tfaudit-results", f"{stem}-{digest}")
 
 
 def import_tensorflow_quietly() -> None:

@@ -189,8 +189,17 @@ def _announce(data: Any, configs: list[DPConfig]) -> None:
     )
 
 
+def _default_folder(given: dict[str, Any], trainer: Any) -> str:
+    """Other trials or other code get another folder: a trial run must not weaken the real one."""
+    from tfaudit.trials.digests import fingerprint
+
+    same = {k: v for k, v in given.items() if k not in ("workers", "trial_timeout", "ray_address")}
+    files = [FLAGS.dataset, FLAGS.model.rpartition(":")[0] or FLAGS.model, FLAGS.frozen or ""]
+    return cli.default_folder(FLAGS.dataset, files, same, fingerprint(trainer))
+
+
 def audit(command: str) -> Any:
-    from tfaudit.auditor.settings import FREE_SETTINGS, Settings
+    from tfaudit.auditor.settings import Settings
 
     # Everything that can be refused without data or TensorFlow is refused first.
     given, runs = FLAGS.flag_values_dict(), _runs()
@@ -198,7 +207,7 @@ def audit(command: str) -> Any:
     settings["poison_size"] = cli.numbers(FLAGS, "poison_size", int) or None
     inits = settings.pop("init") or ["fixed"]
     for init in inits:
-        Settings(**settings, init=init)
+        checked = Settings(**settings, init=init)
     if (
         FLAGS.model not in (*MODELS, "none")
         and not FLAGS.model.endswith(".keras")
@@ -218,10 +227,7 @@ def audit(command: str) -> Any:
     data = tfaudit.load_data(FLAGS.dataset, **options)
     configs = [_sized(*run, len(data.x)) for run in runs]
     _announce(data, configs)
-    fixed = {name: value for name, value in given.items() if name not in FREE_SETTINGS}
-    FLAGS.output_dir = FLAGS.output_dir or cli.default_folder(
-        FLAGS.dataset, fixed, FLAGS.trainer, FLAGS.python
-    )
+    FLAGS.output_dir = FLAGS.output_dir or _default_folder(given, checked.trainer)
     settings |= {
         "output_dir": FLAGS.output_dir,
         "poison": attack,

@@ -31,7 +31,7 @@ def score(command: str) -> Any:
         raise tfaudit.SettingError("Name the file of scores: --scores=FILE.")
     from tfaudit.data.files import read_scores
 
-    FLAGS.output_dir = FLAGS.output_dir or cli.default_folder(FLAGS.scores, command)
+    FLAGS.output_dir = FLAGS.output_dir or cli.default_folder(FLAGS.scores, [FLAGS.scores], command)
     options = FLAGS.flag_values_dict()
     return tfaudit.audit_scores(*read_scores(options.pop("scores")), **options, command=command)
 

@@ -168,29 +168,33 @@ class PairedAudit:
         fitting = int(share * (self.deadline - time.monotonic()) / max(pace, 1e-9) / 2)
         return max(min(fitting, self.settings.trials or MAX_TRIALS), 1)
 
-    def _count(self, test: Test) -> list[Look]:
-        """Runs the counted trials. Returns the looks taken, those of earlier runs included."""
-        settings, store = self.settings, self.lab.store
-        request = repr(
-            (
-                settings.trials or (settings.time_budget is None and DEFAULT_TRIALS),
-                settings.time_budget,
-                settings.stop_early,
-            )
-        )
-        plans: dict[str, list[Any]] = store.note("plans", {})
-        taken = [Look(*look) for look in store.note("looks", [])]
+    def _plan(self, taken: list[Look]) -> list[Look]:
+        """The looks of this request for trials. Kept, so that resuming it costs no α."""
+        settings, timed = self.settings, self.settings.time_budget is not None
+        asked = settings.trials if timed else settings.trials or DEFAULT_TRIALS
+        request = repr((asked, settings.time_budget, settings.stop_early))
         # A plan of which no look was taken has spent nothing.
-        plans = {key: p for key, p in plans.items() if key == request or Look(*p[0]) in taken}
+        kept = self.lab.store.note("plans", {}).items()
+        plans = {key: plan for key, plan in kept if key == request or Look(*plan[0]) in taken}
         if request not in plans:
-            timed = settings.time_budget is not None
-            trials = self._affordable(share=0.9) if timed else settings.trials or DEFAULT_TRIALS
+            trials = asked if asked and not timed else self._affordable(share=0.9)
             may_stop = timed or settings.stop_early
             plans[request] = plan_looks(
                 trials, settings.alpha, may_stop=may_stop, earlier_requests=len(plans)
             )
-        store.set_note("plans", plans)
+        self.lab.store.set_note("plans", plans)
         plan = [Look(*look) for look in plans[request]]
+        if request != next(iter(plans)):
+            self.lab.progress.say(
+                f"These trials were looked at before, so this look gets α = {plan[-1].alpha:.2g}."
+            )
+        return plan
+
+    def _count(self, test: Test) -> list[Look]:
+        """Runs the counted trials. Returns the looks taken, those of earlier runs included."""
+        settings, store = self.settings, self.lab.store
+        taken = [Look(*look) for look in store.note("looks", [])]
+        plan = self._plan(taken)
         self.lab.progress.expect(self.lab.models_used + 2 * plan[-1].trials)
 
         for look in plan:

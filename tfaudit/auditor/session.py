@@ -8,7 +8,7 @@ import pathlib
 from typing import Any
 
 from tfaudit.auditor.result import Findings
-from tfaudit.auditor.settings import DEFAULT_TRIALS, FREE_SETTINGS, Settings
+from tfaudit.auditor.settings import DEFAULT_TRIALS, Settings
 from tfaudit.auditor.staging import Staging
 from tfaudit.auditor.subject import prepare
 from tfaudit.bounds import upper
@@ -17,9 +17,16 @@ from tfaudit.data.records import Records
 from tfaudit.errors import SettingError
 from tfaudit.poisons.canaries import GradientCanaries, OneRunAttack
 from tfaudit.trials import functions, placement
+from tfaudit.trials.digests import fingerprint
 from tfaudit.trials.lab import Lab, Progress
 from tfaudit.trials.pools import Pool
 from tfaudit.trials.store import Store
+
+# These may differ between runs in one folder. Data and trainers are compared by content.
+_FREE = (
+    *("trials", "time_budget", "stop_early", "claimed_epsilon", "output_dir", "include_records"),
+    *("dataset", "trainer", "python", "workers", "trial_timeout", "ray_address"),
+)
 
 
 class Session:
@@ -122,8 +129,8 @@ class Session:
     @functools.cached_property
     def _digests(self) -> dict[str, str]:
         return {
-            "the data's digest": functions.fingerprint(self._records.x, self._records.y),
-            "the model's digest": functions.fingerprint(self._build_model, self._as_built),
+            "the data's digest": fingerprint(self._records.x, self._records.y),
+            "the model's digest": fingerprint(self._build_model, self._as_built),
         }
 
     def _identity(
@@ -137,14 +144,10 @@ class Session:
             else [vars(attack)]
         )
         return {
-            **{
-                key: value
-                for key, value in described.items()
-                if key not in (*FREE_SETTINGS, "dataset")
-            },
+            **{key: value for key, value in described.items() if key not in _FREE},
             **self._digests,
-            "the trainer's digest": functions.fingerprint(settings.trainer, described["python"]),
-            "the poison's digest": functions.fingerprint(own_code),
+            "the trainer's digest": fingerprint(settings.trainer, described["python"]),
+            "the poison's digest": fingerprint(own_code),
         }
 
     def _open_pool(self, config: DPConfig, attack: Any, settings: Settings) -> Pool:

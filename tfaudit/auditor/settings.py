@@ -19,12 +19,6 @@ ACCESS = ("weights", "outputs")
 MAX_TRIALS = 1_000_000
 DEFAULT_TRIALS = 500
 
-FREE_SETTINGS = (
-    *("trials", "time_budget", "stop_early", "claimed_epsilon", "output_dir", "include_records"),
-    *("trainer", "python", "workers", "trial_timeout", "ray_address"),
-)
-"""These may differ between runs in one folder. A trainer is compared by its code, not its name."""
-
 
 @dataclasses.dataclass(frozen=True)
 class Settings:

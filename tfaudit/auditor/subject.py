@@ -54,6 +54,8 @@ def prepare(build_model: Any, records: Records, settings: Settings) -> tuple[Tar
         model, width = _build(build_model, records.x)
     if trainer is None:
         validate_model(model)
+    elif settings.neighbours == "add":
+        _require_silent_blanks(model, records.x)
     y, classes = _fit_labels(records, max(width, 2))
     target = Target(records.x, y, classes, model, frozen.split_frozen(model))
     probabilities = outputs.gives_probabilities(model, records.x)
@@ -106,6 +108,17 @@ def _build(build_model: Callable[[], Any], x: np.ndarray) -> tuple[Any, int]:
     if model.count_params() > MAX_WEIGHTS:
         raise SettingError(f"The model is past the limit of {MAX_WEIGHTS:,} weights.")
     return model, output.shape[1] if len(output.shape) == 2 else 1
+
+
+def _require_silent_blanks(model: Any, x: np.ndarray) -> None:
+    """Under `add`, a trainer is given zeros whose loss is 0. They must have no gradient at all."""
+    outputs_at_zero = np.asarray(model(np.zeros_like(x[:1])), float)
+    if model.losses or not np.isfinite(outputs_at_zero).all():
+        why = "has regularizers" if model.losses else "gives NaN on an input of zeros"
+        raise SettingError(
+            f"The model {why}, so a trainer cannot be given a record that adds nothing. Use "
+            "neighbours=replace, and state any claim as the replace-one ε."
+        )
 
 
 def _reason(error: Exception) -> str:

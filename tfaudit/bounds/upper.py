@@ -70,7 +70,9 @@ def epsilon_spent(spends: Iterable[Spend], delta: float, neighbours: str = "add"
     repeats: collections.Counter[tuple[float, float]] = collections.Counter()
     for spend in spends:  # Joined, so that ε does not depend on how a run was cut into calls.
         repeats[spend[:2]] += spend.repeats
-    spends = tuple(Spend(*mechanism, count) for mechanism, count in repeats.items() if count)
+    spends = tuple(
+        Spend(*mechanism, count) for mechanism, count in sorted(repeats.items()) if count
+    )
     if not spends:
         return 0.0
     # Below this noise ε is in the thousands, and the accountant's numbers overflow.

@@ -202,7 +202,8 @@ def _find_header(
         )
         suggestion = did_you_mean(key_names[0], columns)
         raise SettingError(
-            f"{file} has no column {key_names[0]!r}; its columns are: {listed or 'none'}.{suggestion} {hint}"
+            f"{file} has no column {key_names[0]!r}; its columns are: {listed or 'none'}."
+            f"{suggestion} {hint}"
         )
     delimiter, at, header = max(named, key=width)
     for other in tops:  # Titles may stand above the header, but records may not.

@@ -8,31 +8,26 @@ import numpy as np
 import tensorflow as tf
 
 from tfaudit.bounds.upper import Spend
+from tfaudit.dp.validation import walk
 from tfaudit.errors import SettingError
 
 FORMAT_VERSION = 1
 
-_ledgers: weakref.WeakKeyDictionary[Any, "Ledger"] = weakref.WeakKeyDictionary()
+_spent_by_layer: weakref.WeakKeyDictionary[Any, dict[int, Spend]] = weakref.WeakKeyDictionary()
 
 
 class Ledger:
     """One row for each call of `fit`: format, tag, rate, noise multiplier, repeats.
 
+    What is spent stays with the layers that were trained, in whatever model they are put next.
     The rows are also in `variable`, so that a tf.train.Checkpoint carries them. Tags let rows
     from any source merge: loading an older checkpoint refunds nothing, and charges nothing twice.
     """
 
-    def __init__(self) -> None:
-        self._entries: dict[int, Spend] = {}
+    def __init__(self, model: Any) -> None:
+        self._model = model
         with tf.init_scope():
             self.variable = tf.Variable(np.zeros((0, 5)), shape=(None, 5), trainable=False)
-
-    @classmethod
-    def of(cls, model: Any) -> "Ledger":
-        """The ledger belongs to the weights: making a model private again resets nothing."""
-        if model not in _ledgers:
-            _ledgers[model] = cls()
-        return _ledgers[model]
 
     def new_tag(self) -> int:
         return secrets.randbits(50)  # Exact in a float64, and unrelated to any seed.
@@ -42,12 +37,17 @@ class Ledger:
         self.merge(np.array([[FORMAT_VERSION, tag, *spend]], float))
 
     def merge(self, rows: np.ndarray) -> None:
+        layers = [layer for _, layer in walk(self._model)]
+        found = [item for layer in layers for item in _spent_by_layer.get(layer, {}).items()]
         for version, tag, rate, noise, repeats in [*self.variable.numpy().tolist(), *rows.tolist()]:
             if version > FORMAT_VERSION:
                 raise SettingError("This model was saved by a newer tfaudit. Upgrade to load it.")
-            if tag not in self._entries or self._entries[int(tag)].repeats < repeats:
-                self._entries[int(tag)] = Spend(rate, noise, int(repeats))
-        table = [[FORMAT_VERSION, tag, *spend] for tag, spend in self._entries.items()]
+            found.append((int(tag), Spend(rate, noise, int(repeats))))
+        entries = dict(sorted(found, key=lambda item: (item[0], item[1].repeats)))
+        for layer in layers:
+            if layer.trainable_weights:
+                _spent_by_layer[layer] = entries
+        table = [[FORMAT_VERSION, tag, *spend] for tag, spend in entries.items()]
         self.variable.assign(np.reshape(np.array(table, float), (-1, 5)))
 
     def rows(self) -> np.ndarray:

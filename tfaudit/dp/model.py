@@ -15,7 +15,7 @@ from tfaudit.dp.ledger import Ledger
 from tfaudit.dp.optimizer import DPOptimizer
 from tfaudit.dp.statement import privacy_statement
 from tfaudit.dp.training import Training
-from tfaudit.dp.validation import validate_model
+from tfaudit.dp.validation import validate_model, validate_strategy
 from tfaudit.errors import SettingError, require_count, require_number
 
 
@@ -32,7 +32,7 @@ class PrivateModel(keras.Model):
         validate_model(model)
         super().__init__(**{"name": f"private_{model.name}", "autocast": False, **kwargs})
         self.model = model
-        self._ledger = Ledger.of(model)
+        self._ledger = Ledger(model)
         self._ledger_variable = self._ledger.variable  # For tf.train.Checkpoint to find.
         self._training: Training | None = None
         if hasattr(model, "output_names"):
@@ -112,6 +112,7 @@ class PrivateModel(keras.Model):
         if self._training is None:
             raise SettingError("Call compile() before fit().")
         validate_model(self.model)
+        validate_strategy(self.distribute_strategy)
         require_number("delta", delta, below=1)
         for name, value in (("steps_per_epoch", steps_per_epoch), ("chunk_size", chunk_size)):
             require_count(name, 1 if value is None else value)

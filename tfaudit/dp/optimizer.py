@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from tfaudit.dp import noise
 from tfaudit.dp.step import Batch, Mechanism, PrivateStep
+from tfaudit.dp.validation import validate_strategy
 from tfaudit.errors import SettingError, require_count, require_number
 
 _LARGEST_DEFAULT_CHUNK = 320
@@ -124,6 +125,7 @@ def apply_private_step(
     number: Any,
 ) -> None:
     """One update of the model's variables, from this replica's part of the batch."""
+    validate_strategy(tf.distribute.get_strategy())
     variables = step.model.trainable_variables
     replicas = tf.distribute.get_replica_context().num_replicas_in_sync
     weights = [tf.convert_to_tensor(variable.value) for variable in variables]

@@ -45,6 +45,19 @@ def validate_layers(model: keras.Layer) -> None:
             )
 
 
+def validate_strategy(strategy: tf.distribute.Strategy) -> None:
+    """Replicas in other processes would draw their own batches, and too little noise in all."""
+    local = tf.distribute.MirroredStrategy, tf.distribute.OneDeviceStrategy
+    if (
+        not isinstance(strategy, local)
+        and type(strategy).__name__ != "_DefaultDistributionStrategy"
+    ):
+        raise SettingError(
+            f"{type(strategy).__name__} is not supported: all replicas must share one "
+            "secret and one batch. Use MirroredStrategy on one machine."
+        )
+
+
 def refuse_state_changes(changed: Iterable[str], operations: Iterable[tf.Operation]) -> None:
     """Refuses a forward pass that writes to Keras variables or to plain TensorFlow ones."""
     names = [*changed, *(op.name for op in operations if op.type.startswith(_WRITES))]

@@ -151,6 +151,7 @@ def require_free_folder(folder: str | os.PathLike[str] | None, kind: str) -> Non
     """A report without stored trials may replace only one of its own kind."""
     if folder:
         path = pathlib.Path(folder).expanduser()
-        taken = (path / "result.json").exists() and load_result(path).kind != kind
+        reported = any((path / name).exists() for name in ("result.json", "report.html"))
+        taken = reported and (not (path / "result.json").exists() or load_result(path).kind != kind)
         if taken or (path / FILE_NAME).exists() or path.is_file():
             raise StorageError(f"{path} holds something else. Choose another output_dir.")

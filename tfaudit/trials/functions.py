@@ -1,4 +1,4 @@
-"""Users' functions: naming one by its file, and telling whether its code has changed."""
+"""Users' functions: named by their file, so that they load only where they run."""
 
 from __future__ import annotations
 
@@ -13,8 +13,6 @@ import tokenize
 import types
 from collections.abc import Callable
 from typing import Any
-
-import numpy as np
 
 from tfaudit.errors import SettingError
 
@@ -88,77 +86,3 @@ def label(function: Any) -> str:
     if isinstance(function, functools.partial) and not hasattr(function, "__name__"):
         return label(function.func)
     return getattr(function, "__name__", type(function).__name__)
-
-
-def fingerprint(*values: Any) -> str:
-    """A digest of data and code, with the helpers and constants that the code names."""
-    digest = hashlib.sha256()
-    seen: dict[int, Any] = {}
-
-    def add(value: Any) -> None:
-        if isinstance(value, (str, bytes, int, float, np.generic, pathlib.PurePath, type(None))):
-            digest.update(repr(value).encode())
-        elif isinstance(value, np.ndarray):
-            digest.update(repr(value.shape).encode())
-            digest.update(np.ascontiguousarray(value).data)
-        elif id(value) not in seen:
-            seen[id(value)] = value
-            for part in _parts(value):
-                add(part)
-
-    add(values)
-    return digest.hexdigest()[:16]
-
-
-def _parts(value: Any) -> list[Any]:
-    if isinstance(value, FileFunction):
-        return [
-            value.name,
-            value.source,
-            *_neighbours(pathlib.Path(value.path), value.source, set()),
-        ]
-    if isinstance(value, dict):
-        return list(value.items())
-    if isinstance(value, (list, tuple)):
-        return list(value)
-    if isinstance(value, functools.partial):
-        return [value.func, value.args, value.keywords]
-    if inspect.ismethod(value):
-        return [value.__func__, value.__self__]
-    if inspect.iscode(value):
-        return [value.co_code, value.co_names, value.co_consts]
-    if inspect.isfunction(value):
-        if "site-packages" in value.__code__.co_filename or value.__module__ == "tfaudit.models":
-            return [value.__qualname__]
-        named = [value.__globals__.get(name) for name in _names(value.__code__)]
-        cells = [cell.cell_contents for cell in value.__closure__ or ()]
-        return [value.__code__, value.__defaults__, value.__kwdefaults__, named, cells]
-    # Any other object counts by its class's methods and its plain attributes.
-    owner = value if inspect.isclass(value) else type(value)
-    plain = [v for v in getattr(value, "__dict__", {}).values() if isinstance(v, (int, float))]
-    methods = [method for method in vars(owner).values() if inspect.isfunction(method)]
-    library = inspect.ismodule(value) or owner.__module__.split(".")[0] in (
-        "keras",
-        "tensorflow",
-        "torch",
-    )
-    return [owner.__name__] if library else [owner.__name__, plain, methods]
-
-
-def _names(code: types.CodeType) -> list[str]:
-    inner = [name for const in code.co_consts if inspect.iscode(const) for name in _names(const)]
-    return [*code.co_names, *inner]
-
-
-def _neighbours(path: pathlib.Path, source: str, seen: set[pathlib.Path]) -> list[str]:
-    """The sources of the files beside it that a file imports."""
-    sources = []
-    for node in ast.walk(ast.parse(source)):
-        name = node.name if isinstance(node, ast.alias) else getattr(node, "module", None)
-        file = path.parent / f"{str(name).replace('.', '/')}.py"
-        if name and file not in seen and file.is_file():
-            seen.add(file)
-            with tokenize.open(file) as stream:
-                text = stream.read()
-            sources += [text, *_neighbours(file, text, seen)]
-    return sources

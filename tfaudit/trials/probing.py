@@ -16,6 +16,7 @@ from tfaudit.config import DPConfig
 from tfaudit.errors import TrainerError
 from tfaudit.outputs import per_example_loss
 from tfaudit.trials import user
+from tfaudit.trials.seeding import Seeder
 
 
 class ProbeJob(NamedTuple):
@@ -77,17 +78,17 @@ class Prober:
     def __init__(self, trainer: Any) -> None:
         self._trainer = user.load_trainer(trainer, user.KERAS_FORM)
         self._loss = per_example_loss(_loss)
-        self._seeder = user.Seeder()
+        self._seeder = Seeder()
 
     def __call__(self, job: ProbeJob) -> Moved:
         model = _build(job.model, job.x.shape[1:])
         groups = list(model.trainable_weights), list(model.non_trainable_weights)
         before = [[weight.numpy() for weight in group] for group in groups]
-        config = self._seeder.reseed(job.config, np.random.default_rng(job.entropy))
         try:
-            user.train_in_place(
-                self._trainer, model, self._loss, job.x.copy(), job.y.copy(), config
-            )
+            with self._seeder.fresh(job.config, np.random.default_rng(job.entropy)) as config:
+                user.train_in_place(
+                    self._trainer, model, self._loss, job.x.copy(), job.y.copy(), config
+                )
         except TrainerError:
             raise
         except Exception:

@@ -127,7 +127,10 @@ class Store:
 
 def _require_own_folder(folder: pathlib.Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    if (folder / "result.json").exists() and not (folder / FILE_NAME).exists():
+    if (
+        any((folder / name).exists() for name in ("result.json", "report.html"))
+        and not (folder / FILE_NAME).exists()
+    ):
         raise StorageError(
             f"{folder} holds the result of something else. Choose another output_dir."
         )

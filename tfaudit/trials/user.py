@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import dataclasses
 import gc
 import inspect
-import random
 import sys
 import time
 from typing import Any
@@ -17,6 +15,7 @@ from tfaudit.errors import TrainerError
 from tfaudit.outputs import BLANK, cross_entropy, predictions_as_logits
 from tfaudit.trials.functions import label, loaded
 from tfaudit.trials.jobs import Arm, Done, Job, Observation, Subject
+from tfaudit.trials.seeding import Seeder, reseed_layers
 
 KERAS_FORM = "train(model, loss, x, y, config)"
 ARRAY_FORM = "train(x, y, config)"
@@ -39,46 +38,6 @@ def load_trainer(trainer: Any, form: str) -> Any:
     return function
 
 
-class Seeder:
-    """Gives each trial its own randomness.
-
-    A generator that lives beside the trainer is copied into every worker. Left alone, the copies
-    would give several trials the same noise, and the bound needs them independent.
-    """
-
-    def __init__(self) -> None:
-        kinds = [np.random.BitGenerator, random.Random]
-        if tf := sys.modules.get("tensorflow"):
-            kinds.append(tf.random.Generator)
-        if keras_random := getattr(sys.modules.get("keras"), "random", None):
-            kinds.append(getattr(keras_random, "SeedGenerator", random.Random))
-        self._generators = [
-            item for item in gc.get_objects() if issubclass(type(item), tuple(kinds))
-        ]
-        gc.freeze()  # So that collecting after each trial skips the imported libraries.
-
-    def reseed(self, config: DPConfig, rng: np.random.Generator) -> DPConfig:
-        """Call it after building the model, which may have set seeds of its own."""
-        seed, base = int(rng.integers(2**31)), int(rng.integers(2**62))
-        for offset, generator in enumerate(self._generators, 1):
-            if isinstance(generator, np.random.BitGenerator):
-                generator.state = type(generator)(base + offset).state
-            elif isinstance(generator, random.Random):
-                generator.seed(base + offset)
-            elif hasattr(generator, "reset_from_seed"):
-                generator.reset_from_seed(base + offset)
-            else:
-                _reseed_layers([generator.state], np.random.default_rng(base + offset))
-        random.seed(base)
-        np.random.seed(rng.integers(2**32, size=4))  # noqa: NPY002
-        if "torch" in sys.modules:
-            sys.modules["torch"].manual_seed(base)
-        if "tensorflow" in sys.modules:
-            # A seed would be baked into any graph that the trainer keeps, and replay its noise.
-            sys.modules["tensorflow"].random.set_seed(None)
-        return dataclasses.replace(config, seed=seed)
-
-
 def train_in_place(trainer: Any, model: Any, loss: Any, x: Any, y: Any, config: DPConfig) -> None:
     returned = trainer(model, loss, x, y, config)
     # Silently auditing an untrained model would be false comfort.
@@ -94,7 +53,7 @@ def forget_models() -> None:
     """Frees what Keras and TensorFlow keep of past models."""
     if "keras" in sys.modules:
         clear = sys.modules["keras"].backend.clear_session
-        clear(*[False][: takes(clear, 1)])
+        clear(False) if takes(clear, 1) else clear()  # Keras 3 would collect garbage twice.
     gc.collect()
 
 
@@ -128,9 +87,10 @@ class UserTrials:
         model.set_weights(self._subject.weights)
         for variable, weight in zip(model.trainable_variables, start):
             variable.assign(weight)
-        _reseed_layers(model.variables, rng)
+        reseed_layers(model.variables, rng)
         variables = list(model.trainable_variables)
-        train_in_place(self._trainer, model, self._loss, x, y, self._seeder.reseed(arm.config, rng))
+        with self._seeder.fresh(arm.config, rng) as config:
+            train_in_place(self._trainer, model, self._loss, x, y, config)
         final = [variable.numpy() for variable in variables]
         if arm.config.noise_multiplier and all(map(np.array_equal, start, final)):
             raise TrainerError("The trainer left the model unchanged. It must train it in place.")
@@ -140,7 +100,8 @@ class UserTrials:
 
     def _array_trial(self, arm: Arm, x: np.ndarray, y: np.ndarray, rng: Any) -> Observation:
         present = y != BLANK
-        predict = self._trainer(x[present], y[present], self._seeder.reseed(arm.config, rng))
+        with self._seeder.fresh(arm.config, rng) as config:
+            predict = self._trainer(x[present], y[present], config)
         if not callable(predict):
             raise TrainerError(
                 f"The trainer returned {type(predict).__name__}, not a predict function."
@@ -158,9 +119,3 @@ class UserTrials:
         logits = predictions_as_logits(outputs)
         right = logits[len(queries) :].argmax(1) == subject.y[subject.accuracy_rows]
         return Observation(logits[: len(queries)], float(right.mean()))
-
-
-def _reseed_layers(variables: list[Any], rng: np.random.Generator) -> None:
-    for variable in variables:
-        if variable.name == "seed_generator_state":
-            variable.assign(rng.integers(2**31, size=2).astype(variable.dtype))

@@ -45,6 +45,8 @@ def scale(gauge: Gauge) -> Reading:
     whole = np.concatenate(parts)
     ratio, sizes = _size(whole), [_size(part) for part in parts]
     claimed, measured = f"multiplier {_MULTIPLIER}", f"{ratio * _MULTIPLIER:.4g}"
+    if not np.isfinite(ratio):
+        return Reading(claimed, "NaN", "A record whose gradient is 0 turns the model to NaN.")
     if ratio == 0:
         return Reading(claimed, "0", "There is no noise at all.")
     fitting = [_has_size(gauge, part, 1) for part in parts]

@@ -1,0 +1,105 @@
+"""Tells whether data or a user's code has changed since trials were stored."""
+
+import ast
+import functools
+import hashlib
+import inspect
+import itertools
+import pathlib
+import sys
+import sysconfig
+import types
+from typing import Any
+
+import numpy as np
+
+from tfaudit.trials.functions import FileFunction
+
+
+def fingerprint(*values: Any) -> str:
+    """A digest of data and code, with the helpers and constants that the code names."""
+    digest = hashlib.sha256()
+    seen: dict[int, Any] = {}
+
+    def add(value: Any) -> None:
+        if isinstance(value, (str, bytes, int, float, np.generic, pathlib.PurePath, type(None))):
+            digest.update(repr(value).encode())
+        elif isinstance(value, np.ndarray):
+            digest.update(repr(value.shape).encode())
+            digest.update(np.ascontiguousarray(value).data)
+        elif id(value) not in seen:
+            seen[id(value)] = value
+            for part in _parts(value):
+                add(part)
+
+    add(values)
+    return digest.hexdigest()[:16]
+
+
+def _parts(value: Any) -> list[Any]:
+    if isinstance(value, FileFunction):
+        return [value.name, value.source, _sources(pathlib.Path(value.path), set())]
+    if isinstance(value, dict):
+        return list(value.items())
+    if isinstance(value, (list, tuple)):
+        return list(value)
+    if isinstance(value, functools.partial):
+        return [value.func, value.args, value.keywords]
+    if inspect.ismethod(value):
+        return [value.__func__, value.__self__]
+    if inspect.iscode(value):
+        return [value.co_code, value.co_names, value.co_consts]
+    if inspect.isfunction(value):
+        if _is_library(value.__code__.co_filename) or value.__module__ == "tfaudit.models":
+            return [value.__qualname__, getattr(value, "__wrapped__", None)]
+        named = [value.__globals__.get(name) for name in _names(value.__code__)]
+        cells = [cell.cell_contents for cell in value.__closure__ or ()]
+        return [value.__code__, value.__defaults__, value.__kwdefaults__, named, cells]
+    if inspect.ismodule(value):
+        file = getattr(value, "__file__", None) or ""
+        own = (
+            file.endswith(".py")
+            and not _is_library(file)
+            and not value.__name__.startswith("tfaudit")
+        )
+        return _sources(pathlib.Path(file), set()) if own else [value.__name__]
+    # Any other object counts by what it wraps, as a tf.function does, or by its class's methods.
+    owner, attributes = (
+        value if inspect.isclass(value) else type(value),
+        getattr(value, "__dict__", {}),
+    )
+    if _is_library(getattr(sys.modules.get(owner.__module__), "__file__", None) or ""):
+        return [owner.__name__, attributes.get("__wrapped__")]
+    methods = [method for method in vars(owner).values() if inspect.isfunction(method)]
+    return [
+        owner.__name__,
+        methods,
+        [v for v in attributes.values() if isinstance(v, (int, float, str))],
+    ]
+
+
+def _is_library(file: str) -> bool:
+    return "site-packages" in file or file.startswith(sysconfig.get_path("stdlib"))
+
+
+def _names(code: types.CodeType) -> list[str]:
+    inner = [name for const in code.co_consts if inspect.iscode(const) for name in _names(const)]
+    return [*code.co_names, *inner]
+
+
+def _sources(
+    file: pathlib.Path, seen: set[pathlib.Path], root: pathlib.Path | None = None
+) -> list[bytes]:
+    """A file, and all that it imports from beside it or from beside the first file."""
+    if file in seen or not file.is_file():
+        return []
+    seen.add(file)
+    sources, root = [file.read_bytes()], root or file.parent
+    for node in ast.walk(ast.parse(sources[0])):
+        for alias in node.names if isinstance(node, (ast.Import, ast.ImportFrom)) else ():
+            parts = f"{getattr(node, 'module', None) or ''}.{alias.name}".strip(".").split(".")
+            for folder, depth in itertools.product((root, file.parent), range(len(parts))):
+                stem = folder.joinpath(*parts[: depth + 1])
+                for candidate in (stem.with_suffix(".py"), stem / "__init__.py"):
+                    sources += _sources(candidate, seen, root)
+    return sources
