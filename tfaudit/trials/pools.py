@@ -207,7 +207,9 @@ class Workers:
         with selectors.DefaultSelector() as busy:
             try:
                 while self._hand_out(jobs, busy):
-                    yield from self._collect(busy)
+                    for finished in self._collect(busy):
+                        self._hand_out(jobs, busy)  # First, so that no worker waits for the disk.
+                        yield finished
             finally:
                 for key in list(busy.get_map().values()):
                     self._stop(key.data)

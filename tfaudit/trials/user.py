@@ -68,7 +68,7 @@ class UserTrials:
 
             self._bench = Bench(subject)
             self._loss = cross_entropy(subject.probabilities)
-        self._seeder = Seeder()
+        self._seeder, self._first = Seeder(), True
 
     def __call__(self, job: Job) -> Done:
         began = time.perf_counter()
@@ -79,6 +79,9 @@ class UserTrials:
             x[change.slots], y[change.slots] = change.x, change.y
             observations.append(self._trial(job.arm, x, y, rng))
             forget_models()
+            if self._first:  # What the first trial traced and imported stays, so stop scanning it.
+                self._first = False
+                gc.freeze()
         return Done(observations, time.perf_counter() - began, "the trainer's own")
 
     def _keras_trial(self, arm: Arm, x: np.ndarray, y: np.ndarray, rng: Any) -> Observation:
