@@ -54,6 +54,8 @@ class Seeder:
                 generator.reset_from_seed(base + offset)
             else:
                 reseed_layers([generator.state], np.random.default_rng(base + offset))
+        if "keras" in sys.modules:
+            sys.modules["keras"].utils.set_random_seed(seed)
         random.seed(base)
         np.random.seed(rng.integers(2**32, size=4))  # noqa: NPY002
         if "torch" in sys.modules:
