@@ -13,6 +13,7 @@ SIZES = {1: (4, 8), 2: (2, 4), 4: (1, 2), 8: (1,), 16: (1,)}
 def main():
     flags = paper.parser(__doc__)
     flags.set_defaults(levels=list(TRIALS))
+    flags.add_argument("--start", choices=("crafted", "known"), default="crafted")
     flags = flags.parse_args()
     data = paper.two_classes("fashion_mnist")
     build = tfaudit.model_builder("fnn", data.x.shape[1:], 2)
@@ -24,9 +25,10 @@ def main():
             build, data.x, data.y, run, alpha=0.01, seed=flags.seed, output_dir=folder, **settings
         )
 
-    if 4 in flags.levels:
+    if flags.start == "known":
         known = audit("known-start", 4, init="known", neighbours="replace", trials=500)
         paper.show("ε_th=4, known Glorot start, replace", known, 0.20)
+        return
     for level in flags.levels:
         result = audit(
             f"crafted-{level:g}",
