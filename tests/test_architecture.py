@@ -48,7 +48,9 @@ def test_imports_run_one_way():
 def test_experiments_use_public_names_only():
     for path in ROOT.glob("experiments/**/*.py"):
         assert all(name == ["tfaudit"] for name in imports_of(path) if name[0] == "tfaudit"), path
-        assert set(re.findall(r"\btfaudit\.(\w+)", path.read_text())) <= set(tfaudit.__all__), path
+        assert set(re.findall(r"(?<!-m )\btfaudit\.(\w+)", path.read_text())) <= set(
+            tfaudit.__all__
+        ), path
 
 
 def test_the_reference_covers_every_public_name_and_flag():

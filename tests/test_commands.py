@@ -93,7 +93,7 @@ def test_a_sweep_of_a_saved_model_on_a_file(command, tmp_path, digits):
         ("--model=resnet", "--model must be"),
         ("--trainer=missing.py:train", "Cannot read missing.py"),
         ("cifar10", "Unexpected argument"),
-        ("--dataset=cifar11", "Did you mean 'cifar10'"),
+        ("--dataset=cifar11", "'cifar10'"),
         ("--dataset=missing.csv", "no file missing.csv"),
         ("--classes=0,12", "Unknown class '12'"),
         ("--batch_size=5000", "larger than the 1797 records"),

@@ -200,6 +200,7 @@ def _default_folder(given: dict[str, Any], trainer: Any) -> str:
 
 def audit(command: str) -> Any:
     from tfaudit.auditor.settings import Settings
+    from tfaudit.data.loading import needs_tensorflow
 
     # Everything that can be refused without data or TensorFlow is refused first.
     given, runs = FLAGS.flag_values_dict(), _runs()
@@ -222,11 +223,14 @@ def audit(command: str) -> Any:
         )
     attack = _attack()
 
-    cli.import_tensorflow_quietly()
+    if needs_tensorflow(FLAGS.dataset):
+        cli.import_tensorflow_quietly()
     options = {name: given[name] for name in ("classes", "train_size", "label_column", "data_dir")}
     data = tfaudit.load_data(FLAGS.dataset, **options)
     configs = [_sized(*run, len(data.x)) for run in runs]
     _announce(data, configs)
+    if FLAGS.model != "none":
+        cli.import_tensorflow_quietly()
     FLAGS.output_dir = FLAGS.output_dir or _default_folder(given, checked.trainer)
     settings |= {
         "output_dir": FLAGS.output_dir,

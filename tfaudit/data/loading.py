@@ -25,16 +25,26 @@ def load_data(
     records unless `train_size` says otherwise, and a file gives all.
     """
     name = os.fspath(dataset)
-    path = pathlib.Path(name).expanduser()
-    if path.suffix[1:2].isalpha() or path.is_file():
+    if _is_file(name):
         from tfaudit.data import files
 
-        return files.read_records(path, label_column).select(classes, train_size)
+        return files.read_records(pathlib.Path(name).expanduser(), label_column).select(
+            classes, train_size
+        )
     if label_column is not None:
         raise SettingError(f"label_column is for files, but {name!r} is a data set's name.")
     if name == "digits":
         return catalogue.load_digits(classes, train_size)
     return catalogue.load_tfds(name, data_dir, classes, train_size)
+
+
+def _is_file(name: str) -> bool:
+    path = pathlib.Path(name).expanduser()
+    return path.suffix[1:2].isalpha() or path.is_file()
+
+
+def needs_tensorflow(dataset: str) -> bool:
+    return dataset != "digits" and not _is_file(dataset)
 
 
 def to_records(x: Any, y: Any) -> Records:

@@ -52,8 +52,8 @@ def require_room(records: int, features: int) -> None:
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:
-    close = difflib.get_close_matches(name, list(known), n=1)
-    return f" Did you mean {close[0]!r}?" if close else ""
+    close = difflib.get_close_matches(name, list(known), n=3, cutoff=0.75)
+    return f" Did you mean {' or '.join(map(repr, close))}?" if close else ""
 
 
 def find_classes(names: Sequence[Any], wanted: Sequence[Any] | None) -> list[int]:

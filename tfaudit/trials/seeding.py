@@ -69,6 +69,8 @@ class Seeder:
     def _refuse_baked_seeds(self) -> None:
         """The replay would look like a leak, though a single run of the trainer has none."""
         for function in self._graphs:
+            if not function.experimental_get_tracing_count():
+                continue
             traces = function._list_all_concrete_functions()
             if any(
                 map(
