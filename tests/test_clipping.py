@@ -8,7 +8,7 @@ from keras import layers
 from oracles import assert_close, clipped_sum_by_fit, clipped_sum_by_loop, flat, linear, private
 
 import tfaudit
-from tfaudit.dp import forms, per_example
+from tfaudit.dp import forms, per_example, trunk
 
 MODES = {
     "eager": {"run_eagerly": True},
@@ -177,6 +177,27 @@ def test_awkward_layers_equal_a_loop(name, mode):
     y = np.random.default_rng(1).normal(size=(4, *h.shape[1:])).astype("float32")
     expected = clipped_sum_by_loop(model, MSE, x, y, 0.05)
     assert_close(clipped_sum_by_fit(model, MSE, x, y, 0.05, **MODES[mode]), expected, 1e-3)
+
+
+@pytest.mark.parametrize("twist", ["none", "frozen norm", "skip", "shared with the head"])
+def test_a_convolutional_trunk_equals_a_loop(twist):
+    keras.utils.set_random_seed(0)
+    inputs, shared = keras.Input((12, 12, 2)), layers.Conv2D(4, 3, padding="same", use_bias=False)
+    early = layers.Conv2D(4, 3, activation="tanh")(inputs)
+    normalized = layers.GroupNormalization(
+        2, gamma_initializer="random_normal", trainable=twist != "frozen norm"
+    )(layers.MaxPooling2D(2, 1)(early))
+    h = layers.MaxPooling2D()(layers.LeakyReLU()(shared(normalized)))
+    if twist == "skip":
+        h = h + layers.AveragePooling2D(4, 2)(early)
+    h = shared(h) if twist == "shared with the head" else h
+    model = keras.Model(inputs, layers.Dense(2, "softmax")(layers.Flatten()(h)))
+    assert trunk.find_trunk(model)
+    x, y = np.random.default_rng(0).normal(size=(5, 12, 12, 2)).astype("float32"), np.arange(5) % 2
+    loss = keras.losses.sparse_categorical_crossentropy
+    expected = clipped_sum_by_loop(model, loss, x[1:], y[1:], 0.1)
+    x[0] = np.nan
+    assert_close(clipped_sum_by_fit(model, loss, x, y, 0.1, {"chunk_size": 3}), expected)
 
 
 def test_one_dense_layer_applied_four_times_moves_by_at_most_the_clip():

@@ -149,7 +149,7 @@ def private_step(
 
     Args:
         loss: what you would compute under the tape. It is called as `loss(*batch)` on batches
-            of one example, and calls the model itself.
+            of one example, and calls the model itself. Leave `model.losses` out: they are added.
         batch: a tuple of tensors, or of nests of tensors, with examples on the first axis.
         batch_size: the expected batch size, which is the divisor whatever was drawn.
         chunk_size: how many examples are in memory at once.

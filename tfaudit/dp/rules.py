@@ -49,7 +49,7 @@ def rule_for(layer: keras.Layer) -> Rule | None:
 
 
 def _matrix(values: tf.Tensor, columns: int) -> tf.Tensor:
-    return tf.reshape(values, [-1, columns])
+    return tf.reshape(tf.cast(values, tf.float32), [-1, columns])
 
 
 @clipping_rule(layers.Dense, weight="kernel")
