@@ -6,6 +6,7 @@ steps per second through `private.fit`; a peer takes fixed-size batches straight
 """
 
 import argparse
+import contextlib
 import functools
 import json
 import os
@@ -57,8 +58,8 @@ class Peer:
 
 
 def best_peer(peers, model, batch, seconds, dropped):
-    """Prints each library's fastest mode, and returns the fastest rate of all."""
-    found = {}
+    """Prints each peer's fastest mode, and returns the fastest rate of all."""
+    best = 0.0
     for peer in peers:
         modes = [mode for mode in MODES[peer.name] if (peer.name, model, mode) not in dropped]
         rates = {mode: peer.rate(model, batch, mode, seconds) for mode in modes}
@@ -68,10 +69,9 @@ def best_peer(peers, model, batch, seconds, dropped):
             if HOPELESS * rates[mode] < max(rates.values())
         }
         mode = max(rates, key=rates.get)
-        found[peer.name] = max(found.get(peer.name, (0,)), (rates[mode], f"{mode}, {peer.label}"))
-    for name, (rate, how) in found.items():
-        print(f"  {name:12} {rate:9.2f} steps/s  ({how})", flush=True)
-    return max(found.values())[0] if found else float("nan")
+        print(f"  {peer.name:12} {rates[mode]:9.2f} steps/s  ({mode}, {peer.label})", flush=True)
+        best = max(best, rates[mode])
+    return best or float("nan")
 
 
 def peak_memory(work, others):
@@ -79,14 +79,12 @@ def peak_memory(work, others):
     peak, done = [0], threading.Event()
 
     def watch():
-        while not done.wait(0.5):
+        while not done.wait(2):
             family = [psutil.Process(), *psutil.Process().children(recursive=True)]
-            ours = [
-                p.as_dict(["memory_info"])["memory_info"]
-                for p in family
-                if p.pid not in others and p.is_running()
-            ]
-            peak[0] = max(peak[0], sum(memory.rss for memory in ours if memory))
+            with contextlib.suppress(psutil.NoSuchProcess):
+                # Proportional sizes count the libraries that they share once.
+                held = sum(p.memory_full_info().pss for p in family if p.pid not in others)
+                peak[0] = max(peak[0], held)
 
     threading.Thread(target=watch, daemon=True).start()
     result = work()

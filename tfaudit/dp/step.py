@@ -102,7 +102,10 @@ class PrivateStep:
         )
         return [
             _with_penalty(
-                tf.cast(total / mechanism.batch_size, weight.dtype), variable, weight, replicas
+                tf.cast(total * (1 / mechanism.batch_size), weight.dtype),
+                variable,
+                weight,
+                replicas,
             )
             for total, variable, weight in zip(
                 totals, self.model.trainable_variables, weights, strict=True
