@@ -26,8 +26,8 @@ MODES = {
 }
 RUNS = {
     "lr": (6000, 24, 400),
-    "fnn": (6000, 24, 150),
-    "cnn": (5000, 4, 20),
+    "fnn": (6000, 24, 200),
+    "cnn": (5000, 4, 12),
 }  # Records, epochs, trials.
 HOPELESS = 4  # A mode this many times behind its library's best is not tried again on that model.
 
