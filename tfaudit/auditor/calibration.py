@@ -1,5 +1,6 @@
 """Choices made on calibration trials. They decide how strong a bound is, never whether it holds."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -7,7 +8,7 @@ import numpy as np
 from scipy import special
 
 from tfaudit.bounds.looks import Look
-from tfaudit.bounds.lower import Counts, Rates
+from tfaudit.bounds.lower import Counts, Rates, epsilon_from_rates
 
 _SMOOTHING = 0.8
 _THRESHOLDS = 300
@@ -65,17 +66,35 @@ def separation(scores_with: np.ndarray, scores_without: np.ndarray) -> float:
     return float((a.mean() - b.mean()) / (np.sqrt((a.var() + b.var()) / 2) + 1e-12))
 
 
+def best_size(samples: Sequence[Sample], scorer: Scorer, look: Look, delta: float) -> Sample:
+    """The sample, of those in order of size, that promises the highest bound.
+
+    A small poison's effect is measured far less well than a large one's, and luck must not pick
+    it. So it is taken to be in proportion to the next larger one's, as far as its data allows.
+    """
+    promises, per_record = [], None
+    for sample in reversed(samples):
+        with_, without = scorer(sample.with_poison), scorer(sample.without)
+        finite = [side[np.isfinite(side)] for side in (with_, without)]
+        luck = 0.0
+        if min(map(len, finite)):
+            effect = finite[0].mean() - finite[1].mean()
+            error = np.hypot(*(_spread(side)[1] / np.sqrt(len(side)) for side in finite))
+            excess = 0 if per_record is None else effect - per_record * sample.size
+            luck, per_record = np.clip(excess, 0, 3 * error) + error, effect / sample.size
+        figure = functools.partial(epsilon_from_rates, delta=delta, group_size=sample.size)
+        promises.append(best_threshold(with_ - luck, without, look, figure)[0])
+    # Where no size promises anything, the largest has the best chance.
+    return samples[-1 - int(np.argmax(promises))]
+
+
 def best_threshold(
     scores_with: np.ndarray,
     scores_without: np.ndarray,
     look: Look,
     figure: Callable[[Rates], np.ndarray],
-    cautious: bool = False,
 ) -> tuple[float, float]:
-    """The figure that the counted trials can be expected to reach, and the threshold for it.
-
-    `cautious` takes two standard errors off the poison's effect, so that luck picks no poison size.
-    """
+    """The figure that the counted trials can be expected to reach, and the threshold for it."""
     scores = np.concatenate([scores_with, scores_without])
     finite = np.unique(scores[np.isfinite(scores)])
     if not len(finite):
@@ -84,9 +103,10 @@ def best_threshold(
     thresholds = np.unique(
         [*between, *np.linspace(finite[0], finite[-1], _THRESHOLDS), finite[0] - 1]
     )
-    error = np.hypot(*(_spread(s)[1] / np.sqrt(len(s)) for s in (scores_with, scores_without)))
-    hits_with = look.trials * _hit_rates(scores_with - 2 * cautious * error, thresholds)
-    hits_without = look.trials * _hit_rates(scores_without, thresholds)
+    hits_with, hits_without = (
+        look.trials * _hit_rates(side, thresholds)
+        for side in _equally_wide(scores_with, scores_without)
+    )
     expected = figure(Counts(hits_with, look.trials, hits_without, look.trials, look.alpha).rates())
     best = expected.max()
     merit = expected if best > 0 else hits_with - hits_without
@@ -103,6 +123,15 @@ def _spread(scores: np.ndarray) -> tuple[np.ndarray, float]:
     reach = 6 * np.median(np.abs(finite - centre))
     capped = np.clip(scores, centre - reach, centre + reach)
     return capped - capped.mean(), float(capped.std(ddof=1))
+
+
+def _equally_wide(*sides: np.ndarray) -> Sequence[np.ndarray]:
+    """Widths that differ only by chance are pooled: in the tails, that chance would dominate."""
+    deviations, widths = zip(*map(_spread, sides), strict=True)
+    if not all(widths) or abs(np.log(widths[0] / widths[1])) > 3 / np.sqrt(min(map(len, sides))):
+        return sides
+    pooled = np.hypot(*widths) / np.sqrt(2)
+    return [s + d * (pooled / w - 1) for s, d, w in zip(sides, deviations, widths, strict=True)]
 
 
 def _hit_rates(scores: np.ndarray, thresholds: np.ndarray) -> np.ndarray:

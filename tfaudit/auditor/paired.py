@@ -137,17 +137,13 @@ class PairedAudit:
 
         samples = self._samples([(index, size) for size in sizes], count)
         scorer = calibration.fit_scorer(samples, self.fit)
-
-        def best(sample: calibration.Sample, figure: Any = None, cautious: bool = False) -> Any:
-            figure = figure or (lambda r: lower.epsilon_from_rates(r, settings.delta, sample.size))
-            scores = scorer(sample.with_poison), scorer(sample.without)
-            return calibration.best_threshold(*scores, look, figure, cautious)
-
-        # Where no size promises anything, the largest has the best chance.
-        winner = max(samples, key=lambda sample: (best(sample, cautious=True)[0], sample.size))
-        return Test(
-            index, winner.size, scorer, best(winner)[1], best(winner, curves.gaussian_shift)[1]
+        size, *sides = calibration.best_size(samples, scorer, look, settings.delta)
+        epsilon = functools.partial(lower.epsilon_from_rates, delta=settings.delta, group_size=size)
+        threshold, curve_threshold = (
+            calibration.best_threshold(scorer(sides[0]), scorer(sides[1]), look, figure)[1]
+            for figure in (epsilon, curves.gaussian_shift)
         )
+        return Test(index, size, scorer, threshold, curve_threshold)
 
     def _calibration_plan(self) -> tuple[Look, int]:
         """The look that choices aim at, and the trials for them. Kept, so they never change."""
