@@ -27,7 +27,7 @@ MODES = {
 RUNS = {
     "lr": (6000, 24, 400),
     "fnn": (6000, 24, 200),
-    "cnn": (5000, 4, 12),
+    "cnn": (5000, 4, 25),
 }  # Records, epochs, trials.
 HOPELESS = 4  # A mode this many times behind its library's best is not tried again on that model.
 
