@@ -15,6 +15,7 @@ import numpy as np
 from tfaudit.config import DPConfig
 from tfaudit.errors import TrainerError
 
+_NO_TENSORFLOW_SEED = 87654321  # What get_seed gives while no global seed is set.
 _OWN_CODE = ("keras", "tensorflow", "tfaudit")
 
 
@@ -54,15 +55,16 @@ class Seeder:
                 generator.reset_from_seed(base + offset)
             else:
                 reseed_layers([generator.state], np.random.default_rng(base + offset))
-        if "keras" in sys.modules:
-            sys.modules["keras"].utils.set_random_seed(seed)
+        tf = sys.modules.get("tensorflow")
+        # Only if something has set a seed, since setting one drops all compiled kernels.
+        if tf and tf.compat.v1.get_seed(1)[0] != _NO_TENSORFLOW_SEED:
+            tf.keras.utils.set_random_seed(seed)
+            # A seed would be baked into any graph that the trainer keeps, and replay its noise.
+            tf.random.set_seed(None)
         random.seed(base)
         np.random.seed(rng.integers(2**32, size=4))  # noqa: NPY002
         if "torch" in sys.modules:
             sys.modules["torch"].manual_seed(base)
-        if "tensorflow" in sys.modules:
-            # A seed would be baked into any graph that the trainer keeps, and replay its noise.
-            sys.modules["tensorflow"].random.set_seed(None)
         yield dataclasses.replace(config, seed=seed)
         self._refuse_baked_seeds()
 

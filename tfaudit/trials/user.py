@@ -19,6 +19,7 @@ from tfaudit.trials.seeding import Seeder, reseed_layers
 
 KERAS_FORM = "train(model, loss, x, y, config)"
 ARRAY_FORM = "train(x, y, config)"
+_TRIALS_PER_CLEARING = 16  # Clearing drops compiled kernels, which take time to come back.
 
 
 def takes(trainer: Any, arguments: int) -> bool:
@@ -49,12 +50,11 @@ def train_in_place(trainer: Any, model: Any, loss: Any, x: Any, y: Any, config: 
         )
 
 
-def forget_models() -> None:
+def _clear_keras() -> None:
     """Frees what Keras and TensorFlow keep of past models."""
     if "keras" in sys.modules:
         clear = sys.modules["keras"].backend.clear_session
         clear(False) if takes(clear, 1) else clear()  # Keras 3 would collect garbage twice.
-    gc.collect()
 
 
 class UserTrials:
@@ -68,7 +68,7 @@ class UserTrials:
 
             self._bench = Bench(subject)
             self._loss = cross_entropy(subject.probabilities)
-        self._seeder, self._first = Seeder(), True
+        self._seeder, self._trials_run = Seeder(), 0
 
     def __call__(self, job: Job) -> Done:
         began = time.perf_counter()
@@ -78,9 +78,11 @@ class UserTrials:
             x, y, change = self._subject.x.copy(), self._subject.y.copy(), job.arm.change
             x[change.slots], y[change.slots] = change.x, change.y
             observations.append(self._trial(job.arm, x, y, rng))
-            forget_models()
-            if self._first:  # What the first trial traced and imported stays, so stop scanning it.
-                self._first = False
+            self._trials_run += 1
+            if self._trials_run % _TRIALS_PER_CLEARING == 0:
+                _clear_keras()
+            gc.collect()
+            if self._trials_run == 1:  # What it traced and imported stays, so stop scanning it.
                 gc.freeze()
         return Done(observations, time.perf_counter() - began, "the trainer's own")
 
