@@ -62,14 +62,19 @@ def example_gradients(
     fits = tf.is_tensor(inputs) and inputs.shape.rank == 4
     trunk = find_trunk(model) if fits else []
     one_example = functools.partial(_one_example, model, loss, weights, trunk[-1:])
-    if trunk:
+
+    # oneDNN pairs a pooling with its gradient only if it meets them in order. Inlined into a loop,
+    # that order is left to chance, and the unpaired gradient is 15 times slower.
+    @tf.function(autograph=False, experimental_attributes={"_noinline": True})
+    def through_trunk() -> list[list[Form]]:
         outputs, backward = run_trunk(trunk, value_of, inputs)
         uses, [upstream] = _for_each(one_example, (batch, seeds, [outputs]))
         for variable, form in backward(upstream):
             if id(variable) in places:
                 uses[places[id(variable)]].append(form)
-    else:
-        uses, _ = _for_each(one_example, (batch, seeds, []))
+        return uses
+
+    uses = through_trunk() if trunk else _for_each(one_example, (batch, seeds, []))[0]
     return [
         _joined(parts, math.prod(w.shape), seeds) for parts, w in zip(uses, weights, strict=True)
     ]
