@@ -1,7 +1,8 @@
 """Figure 2 of the paper: each attack's bound at each noise level, from a random start. Resumable.
 
-CIFAR-10 runs on pretrained frozen layers. For Purchase-100 or other tabular data, pass
-`--data tabular --file FILE`.
+CIFAR-10 runs on pretrained frozen layers. `--wide` takes their 1,024 convolutional features, as
+many as the paper's net has, in place of the last 64. For Purchase-100 or other tabular data,
+pass `--data tabular --file FILE`.
 """
 
 import functools
@@ -36,6 +37,17 @@ def with_l2(build_model, strength):
     return model
 
 
+def frozen_layers(flags):
+    path = tfaudit.pretrained_layers()
+    if not flags.wide:
+        return path
+    net, path = keras.models.load_model(path), flags.output_dir / "wide.keras"
+    cut = [type(layer) for layer in net.layers].index(keras.layers.Flatten)
+    flags.output_dir.mkdir(parents=True, exist_ok=True)
+    keras.Sequential([keras.Input(net.input_shape[1:]), *net.layers[: cut + 1]]).save(path)
+    return path
+
+
 @functools.cache
 def load(name, file):
     if name != "tabular":
@@ -50,6 +62,7 @@ def main():
     images = ["fashion_mnist", "cifar10"]
     flags.add_argument("--data", nargs="+", choices=[*images, "tabular"], default=images)
     flags.add_argument("--file", help="the tabular data: .npz, .csv or .tsv")
+    flags.add_argument("--wide", action="store_true", help="1,024 frozen features for CIFAR-10")
     flags.add_argument("--models", nargs="+", choices=TABULAR_L2, default=list(TABULAR_L2))
     flags.add_argument("--attacks", nargs="+", choices=ATTACKS, default=list(ATTACKS))
     parser, flags = flags, flags.parse_args()
@@ -58,11 +71,13 @@ def main():
     for cell in itertools.product(flags.data, flags.models, flags.attacks, flags.levels):
         name, model, attack, level = cell
         data = load(name, flags.file)
-        frozen = tfaudit.pretrained_layers() if name == "cifar10" else None
+        frozen = frozen_layers(flags) if name == "cifar10" else None
         build = tfaudit.model_builder(model, data.x.shape[1:], len(data.classes), frozen)
         if name == "tabular":
             build = functools.partial(with_l2, build, TABULAR_L2[model])
-        label, run = f"figure2-{name}-{model}-{attack}-level{level:g}", paper.config(name, level)
+        wide = "-wide" * bool(frozen and flags.wide)
+        label = f"figure2-{name}{wide}-{model}-{attack}-level{level:g}"
+        run = paper.config(name, level)
         result = paper.audit_cell(flags, label, build, data, run, ATTACKS[attack], init="random")
         paper.show(label, result, PAPER.get(cell[:3], "-" * 6)[paper.LEVELS.index(level)])
 

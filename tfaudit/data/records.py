@@ -33,7 +33,8 @@ class Records:
         renumber = np.zeros(len(self.classes), np.int32)
         renumber[chosen] = np.arange(len(chosen))
         names = tuple(self.classes[index] for index in chosen)
-        return dataclasses.replace(self, x=self.x[rows], y=renumber[self.y[rows]], classes=names)
+        x = self.x if len(rows) == len(self.x) else self.x[rows]
+        return dataclasses.replace(self, x=x, y=renumber[self.y[rows]], classes=names)
 
 
 def require_enough(size: int | None, available: int) -> None:

@@ -3,7 +3,6 @@
 import collections
 import csv
 import dataclasses
-import io
 import itertools
 import pathlib
 import re
@@ -19,19 +18,19 @@ _DELIMITERS = ",;\t|"
 _HEADER_SEARCH = 50
 _MISSING = ("", "na", "n/a", "nan", "null", "#n/a", "?")
 _ROW_NUMBER_NAMES = ("", "unnamed: 0")
-_GROUPED = re.compile(
-    r"[+-]?[1-9]\d{0,2}[.,]\d{3}"
-)  # 1,234: a thousand and more, or one and a bit?
+# 1,234: a thousand and more, or one and a bit?
+_GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
 
 
 def _name(text: str) -> str:
     return " ".join(text.split()).casefold()
 
 
-def _rows(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
-    """Each row that is not blank, with its line number."""
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-    return ((reader.line_num, row) for row in reader if any(map(str.strip, row)))
+def _rows(path: pathlib.Path, delimiter: str) -> Iterator[tuple[int, tuple[str, ...]]]:
+    """Each row that is not blank, with its line number. Tuples spare the garbage collector."""
+    with path.open(encoding="utf-8-sig") as lines:
+        reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+        yield from ((reader.line_num, tuple(row)) for row in reader if any(map(str.strip, row)))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,9 +47,8 @@ class Table:
     @classmethod
     def read(cls, path: pathlib.Path, key_names: Sequence[str], hint: str) -> "Table":
         try:
-            text = path.read_text(encoding="utf-8-sig")
-            delimiter, skipped, header = _find_header(path.name, text, key_names, hint)
-            body = list(itertools.islice(_rows(text, delimiter), skipped + 1, None))
+            delimiter, skipped, header = _find_header(path, key_names, hint)
+            body = list(itertools.islice(_rows(path, delimiter), skipped + 1, None))
         except UnicodeDecodeError:
             raise SettingError(f'{path.name} is not UTF-8 text. Save it as "CSV UTF-8".') from None
         except (OSError, csv.Error) as error:
@@ -112,26 +110,26 @@ class Table:
 
     def labels(self, column: int) -> np.ndarray:
         """Whole numbers if all are, and else text."""
-        cells = (unicodedata.normalize("NFKC", cell) for cell in self.cells[:, column])
-        names = [" ".join(cell.split()) for cell in cells]
-        for row, name in enumerate(names):
+        cells = self.cells[:, column]
+        tidy = {cell: " ".join(unicodedata.normalize("NFKC", cell).split()) for cell in set(cells)}
+        names = [tidy[cell] for cell in cells]
+        numbers = {name: _number(name.replace(",", ".")) for name in dict.fromkeys(names)}
+        for name in numbers:
             if name.lower() in _MISSING:
-                self._refuse(row, column)
-        numbers = {name: _number(name.replace(",", ".")) for name in set(names)}
+                self._refuse(names.index(name), column)
         if None not in numbers.values():
-            for row, name in enumerate(names):
-                if not float(numbers[name] or 0).is_integer():
-                    raise SettingError(
-                        f"{self.place(row, column)} is {name}, but labels must be classes."
-                    )
+            for name, number in numbers.items():
+                if not float(number or 0).is_integer():
+                    place = self.place(names.index(name), column)
+                    raise SettingError(f"{place} is {name}, but labels must be classes.")
             return np.array([numbers[name] for name in names]).astype(np.int64)
         spellings: dict[str, str] = {}
-        for row, name in enumerate(names):
+        for name in numbers:
             other = spellings.setdefault(name.casefold().rstrip("."), name)
             if name == self.header[column] or other != name:
                 raise SettingError(
-                    f"{self.place(row, column)} is {name!r}, and elsewhere stands {other!r}. "
-                    "Is it a class of its own?"
+                    f"{self.place(names.index(name), column)} is {name!r}, and elsewhere stands "
+                    f"{other!r}. Is it a class of its own?"
                 )
         return np.array(names)
 
@@ -181,13 +179,14 @@ def _holds_no_data(name: str, cells: np.ndarray) -> bool:
 
 
 def _find_header(
-    file: str, text: str, key_names: Sequence[str], hint: str
+    path: pathlib.Path, key_names: Sequence[str], hint: str
 ) -> tuple[str, int, list[str]]:
     """The delimiter, and the widest of the first rows that names the key column."""
+    file = path.name
     tops = [
-        (delimiter, at, row)
+        (delimiter, at, list(row))
         for delimiter in _DELIMITERS
-        for at, (_, row) in enumerate(itertools.islice(_rows(text, delimiter), _HEADER_SEARCH))
+        for at, (_, row) in enumerate(itertools.islice(_rows(path, delimiter), _HEADER_SEARCH))
     ]
     wanted = set(map(_name, key_names))
 
