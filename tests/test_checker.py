@@ -135,6 +135,12 @@ def test_it_is_one_line_in_a_test_and_saves_a_report(tmp_path):
     assert tfaudit.load_result(tmp_path) == outcome
 
 
+def test_a_failed_check_logs_the_findings_that_pytest_would_cut_short(caplog):
+    outcome = tfaudit.check_trainer(faulty.with_fault("no clipping"))
+    assert not outcome
+    assert str(outcome) in caplog.text
+
+
 def test_a_trainer_that_refuses_everything_is_an_error_and_one_that_refuses_much_is_no_pass():
     def broken(model, loss, x, y, config):
         raise KeyError("momentum")

@@ -29,6 +29,7 @@ def test_with_no_flags_it_proves_a_bound_and_prints_only_its_own_words(command, 
     [folder] = (tmp_path / "tfaudit-results").iterdir()
     result = read_strictly(folder)
     assert done.returncode == 0
+    assert folder.name == "digits-57d76b04"  # Another name would strand the trials that users have.
     assert 0 < result["epsilon_lower"] < result["epsilon_upper"] <= 4 < result["epsilon_ceiling"]
     assert {"format_version", "verdict", "models_trained", "training_seconds"} < result.keys()
     assert {"tensorflow", "keras", "dp-accounting"} < result["versions"].keys()

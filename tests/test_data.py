@@ -73,6 +73,18 @@ def test_the_label_column_classes_and_size_can_be_chosen(tmp_path):
         load(tmp_path, CLEAN.encode("utf-16"))
 
 
+def test_columns_that_are_no_features_can_be_left_out(tmp_path):
+    named = "".join(f"{i},{line}\n" for i, line in zip(("Id", *"abc"), CLEAN.split(), strict=True))
+    with pytest.raises(SettingError, match=r"column 'Id' holds 'a'.* ignore_columns"):
+        load(tmp_path, named)
+    np.testing.assert_array_equal(load(tmp_path, named, ignore_columns="id").x, X)
+    np.testing.assert_array_equal(load(tmp_path, named, ignore_columns=["ID", "age"]).x, X[:, 1:])
+    with pytest.raises(SettingError, match=r"no column 'doze'\. Did you mean 'dose'"):
+        load(tmp_path, named, ignore_columns=["id", "doze"])
+    with pytest.raises(SettingError, match=r"is for \.csv"):
+        tfaudit.load_data("digits", ignore_columns=["id"])
+
+
 def test_archives_hold_plain_arrays_within_the_limit(tmp_path):
     path = tmp_path / "data.npz"
     np.savez_compressed(path, X=np.full((3, 2, 2), 51, np.uint8), labels=Y)

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import itertools
+import logging
 import os
 import pathlib
 import time
@@ -165,9 +166,10 @@ def check_trainer(
     with contextlib.closing(pools.Workers(setup, 1, python, trial_timeout)) as pool:
         check = checker.run_probes(Gauge(lambda job: list(pool.run([job]))[-1][1], sampling, alpha))
     settings = {"trainer": functions.label(trainer), "sampling": sampling, "alpha": alpha}
-    return _saved(
-        Outcome(check.measurements, check.findings, settings, command=command), output_dir
-    )
+    outcome = Outcome(check.measurements, check.findings, settings, command=command)
+    if not outcome.passed:  # pytest cuts a failed assertion short, but shows the log in full.
+        logging.getLogger("tfaudit").warning("%s", outcome)
+    return _saved(outcome, output_dir)
 
 
 def audit_scores(

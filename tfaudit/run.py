@@ -31,6 +31,7 @@ _define("string", "data_dir", None, "Where TFDS keeps its data.")
 _define("list", "classes", None, "The classes to keep, by name or number. By default all.")
 _define("integer", "train_size", None, "Records to keep. By default 6,000 from TFDS, else all.")
 _define("string", "label_column", None, "The column of a file that holds the labels.")
+_define("list", "ignore_columns", None, "Columns of a file that are no features, such as an id.")
 
 _define(
     "string",
@@ -194,6 +195,8 @@ def _default_folder(given: dict[str, Any], trainer: Any) -> str:
     from tfaudit.trials.digests import fingerprint
 
     same = {k: v for k, v in given.items() if k not in ("workers", "trial_timeout", "ray_address")}
+    if not same["ignore_columns"]:  # A flag that is unset must not move stored trials out of reach.
+        del same["ignore_columns"]
     files = [FLAGS.dataset, FLAGS.model.rpartition(":")[0] or FLAGS.model, FLAGS.frozen or ""]
     return cli.default_folder(FLAGS.dataset, files, same, fingerprint(trainer))
 
@@ -225,8 +228,8 @@ def audit(command: str) -> Any:
 
     if needs_tensorflow(FLAGS.dataset):
         cli.import_tensorflow_quietly()
-    options = {name: given[name] for name in ("classes", "train_size", "label_column", "data_dir")}
-    data = tfaudit.load_data(FLAGS.dataset, **options)
+    options = ("classes", "train_size", "label_column", "ignore_columns", "data_dir")
+    data = tfaudit.load_data(FLAGS.dataset, **{name: given[name] for name in options})
     configs = [_sized(*run, len(data.x)) for run in runs]
     _announce(data, configs)
     if FLAGS.model != "none":

@@ -4,6 +4,7 @@ import math
 import os
 import pathlib
 import zipfile
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -16,7 +17,7 @@ _LABEL_NAMES = ("label", "labels", "y", "class", "target")
 _TRUTH = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
 
 
-def read_records(path: pathlib.Path, label_column: str | None) -> Records:
+def read_records(path: pathlib.Path, label_column: str | None, ignored: Sequence[str]) -> Records:
     if _is_archive(path):
         x, y = _read_arrays(
             path, ("x", "x_train"), [label_column] if label_column else (*_LABEL_NAMES, "y_train")
@@ -27,8 +28,7 @@ def read_records(path: pathlib.Path, label_column: str | None) -> Records:
         table = Table.read(
             path, [label_column] if label_column else _LABEL_NAMES, "Name it with label_column."
         )
-        x = table.numbers([column for column in range(len(table.header)) if column != table.key])
-        y = table.labels(table.key)
+        x, y = table.features(ignored), table.labels(table.key)
     return as_records(x, y, path.name)
 
 
@@ -62,7 +62,7 @@ def _is_archive(path: pathlib.Path) -> bool:
     return suffix == ".npz"
 
 
-def _read_arrays(path: pathlib.Path, *wanted: list[str] | tuple[str, ...]) -> list[np.ndarray]:
+def _read_arrays(path: pathlib.Path, *wanted: Sequence[str]) -> list[np.ndarray]:
     """For each list of names, the first array that has one of them."""
     try:
         with zipfile.ZipFile(path) as archive:

@@ -17,20 +17,24 @@ def load_data(
     classes: Sequence[Any] | None = None,
     train_size: int | None = None,
     label_column: str | None = None,
+    ignore_columns: Sequence[str] | None = None,
     data_dir: str | None = None,
 ) -> Records:
     """Loads "digits", a TFDS classification set, or a .npz, .csv or .tsv file.
 
     Returns `.x`, `.y` and `.classes`; label i is `classes[i]`. A TFDS set gives its first 6,000
-    records unless `train_size` says otherwise, and a file gives all.
+    records unless `train_size` says otherwise, and a file gives all. `ignore_columns` names the
+    columns of a .csv or .tsv file that are no features, such as an id.
     """
     name = os.fspath(dataset)
+    ignored = [ignore_columns] if isinstance(ignore_columns, str) else list(ignore_columns or ())
+    if ignored and not name.lower().endswith((".csv", ".tsv")):
+        raise SettingError(f"ignore_columns is for .csv and .tsv files, not for {name!r}.")
     if _is_file(name):
         from tfaudit.data import files
 
-        return files.read_records(pathlib.Path(name).expanduser(), label_column).select(
-            classes, train_size
-        )
+        records = files.read_records(pathlib.Path(name).expanduser(), label_column, ignored)
+        return records.select(classes, train_size)
     if label_column is not None:
         raise SettingError(f"label_column is for files, but {name!r} is a data set's name.")
     if name == "digits":

@@ -90,6 +90,16 @@ class Table:
     def place(self, row: int, column: int) -> str:
         return f"{self.file}, line {self.lines[row]}, column {self.header[column]!r}"
 
+    def features(self, ignored: Sequence[str]) -> np.ndarray:
+        """All columns but the key and the ignored ones, as numbers."""
+        left_out = {self.key, *map(self.column, ignored)}
+        columns = [at for at in range(len(self.header)) if at not in left_out]
+        remedy = " No cell of that column is a number: encode it, or name it in ignore_columns."
+        for at in columns:
+            if not any(map(_is_numeral, self.cells[:, at])):
+                self._refuse(0, at, remedy)
+        return self.numbers(columns)
+
     def numbers(self, columns: list[int], finite: bool = True) -> np.ndarray:
         if not columns:
             raise SettingError(f"{self.file} has no column besides {self.header[self.key]!r}.")
@@ -133,12 +143,11 @@ class Table:
                 )
         return np.array(names)
 
-    def _refuse(self, row: int, column: int) -> None:
+    def _refuse(self, row: int, column: int, remedy: str = "") -> None:
         cell = self.cells[row, column].strip()
         problem = f"holds {cell[:40]!r}, which is not a finite number"
-        raise SettingError(
-            f"{self.place(row, column)} {'is missing' if cell.lower() in _MISSING else problem}."
-        )
+        problem = "is missing" if cell.lower() in _MISSING else problem
+        raise SettingError(f"{self.place(row, column)} {problem}.{remedy}")
 
     def _has_decimal_commas(self, columns: list[int]) -> bool:
         """Whether commas are decimal marks. One file has one mark, and some cell must prove it."""
@@ -149,7 +158,7 @@ class Table:
         marked: dict[str, list[int]] = collections.defaultdict(list)
         for at, cell in enumerate(cells):
             for mark in ",.":
-                if mark in cell and _number(cell.replace(",", "").replace(".", "")) is not None:
+                if mark in cell and _is_numeral(cell):
                     marked[mark].append(at)
         if not marked:
             return False
@@ -168,6 +177,11 @@ def _number(cell: str) -> float | None:
         return float(cell.replace("\N{MINUS SIGN}", "-"))
     except ValueError:
         return {"true": 1.0, "false": 0.0}.get(cell.strip().lower())
+
+
+def _is_numeral(cell: str) -> bool:
+    """Whether it is a number under some reading of its commas and points."""
+    return _number(cell.replace(",", "").replace(".", "")) is not None
 
 
 def _holds_no_data(name: str, cells: np.ndarray) -> bool:
@@ -196,9 +210,8 @@ def _find_header(
     named = [top for top in tops if wanted & set(map(_name, top[2]))]
     if not named:
         columns = max(tops, key=width)[2] if tops else []
-        listed = ", ".join(name.strip()[:30] for name in columns[:8]) + (
-            ", …" if len(columns) > 8 else ""
-        )
+        shown = [*columns[:4], "…", *columns[-4:]] if len(columns) > 9 else columns
+        listed = ", ".join(name.strip()[:30] for name in shown)
         suggestion = did_you_mean(key_names[0], columns)
         raise SettingError(
             f"{file} has no column {key_names[0]!r}; its columns are: {listed or 'none'}."
