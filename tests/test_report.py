@@ -62,6 +62,20 @@ def test_the_call_in_the_report_repeats_the_audit(quick_audit, digits):
     assert eval(text.python_call(result), names).scores_with == result.scores_with
 
 
+def test_a_sweeps_page_holds_each_threat_model_and_the_call_that_repeats_it(digits):
+    from tfaudit.report import text
+
+    names = {"tfaudit": tfaudit, "x": digits.x, "y": digits.y}
+    build = names["build_model"] = tfaudit.model_builder("lr", (8, 8, 1), 2)
+    configs = [tfaudit.DPConfig(1.0, noise, 50, 1) for noise in (0.5, 2.0)]
+    sweep = tfaudit.sweep(build, digits.x, digits.y, configs, inits=["fixed", "random"], trials=4)
+    page = sweep.html()
+    assert "Fixed start: Every model" in page
+    assert "Random start: Every model" in page
+    again = eval(text.python_call(sweep), names)
+    assert [r.scores_with for r in again.results] == [r.scores_with for r in sweep.results]
+
+
 @pytest.mark.parametrize(
     "sides",
     [

@@ -75,7 +75,7 @@ def run_probes(gauge: Gauge) -> Check:
         if probe is noise.empty_batches and gauge.sampling == "shuffle":
             continue
         try:
-            claimed, measured, cause, leak = probe(gauge)
+            claimed, measured, cause, leak, remedy = probe(gauge)
         except NotRunError as error:
             measurements.append(Measurement(name, "not run", "", str(error)))
             tracebacks += [error.traceback] if error.traceback else []
@@ -83,9 +83,8 @@ def run_probes(gauge: Gauge) -> Check:
         if cause is None:
             gauge.passed.add(name)
         else:
-            findings.append(
-                Finding(name, cause, f"Claimed: {claimed}. Measured: {measured}.", bool(leak))
-            )
+            evidence = f"Claimed: {claimed}. Measured: {measured}. {remedy}".strip()
+            findings.append(Finding(name, cause, evidence, bool(leak)))
         status = "ok" if cause is None else "leak" if leak else "differs"
         measurements.append(Measurement(name, status, claimed, measured))
     if tracebacks and not gauge.passed and not findings:

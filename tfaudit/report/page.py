@@ -20,10 +20,9 @@ _TEMPLATES = jinja2.Environment(
 
 def render(report: Any) -> str:
     audit = report.kind not in ("check", "sweep")
-    first = report.results[0] if report.kind == "sweep" else report
     return _TEMPLATES.get_template("report.html.jinja").render(
         report=report,
-        first=first,
+        first=text.audits_in(report)[0],
         text=text,
         scale=_scale(report) if audit else [],
         pictures=[] if report.kind == "check" else _pictures(report),
@@ -50,6 +49,7 @@ def _pictures(report: Any) -> list[tuple[str, str, str]]:
             ("Measured against claimed ε", text.sweep_note(report), plots.measured_against_claimed)
         ]
     else:
+        band = "" if report.kind == "one run" else " The band must not clear the claim."
         chosen = [
             (
                 "Scores",
@@ -58,7 +58,7 @@ def _pictures(report: Any) -> list[tuple[str, str, str]]:
             ),
             (
                 "Trade-off curve",
-                "What the test achieves at each threshold. The band must not clear the claim.",
+                f"What the test achieves at each threshold.{band}",
                 plots.trade_off,
             ),
         ]

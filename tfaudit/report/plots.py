@@ -168,4 +168,4 @@ def measured_against_claimed(axes: Axes, sweep: Any) -> None:
     axes.axhline(sweep.results[0].epsilon_ceiling, color=MUTED, linestyle=":", label="ceiling")
     axes.set_xticks(range(len(claims)), [number(claim) for claim in claims])
     axes.set(xlabel="claimed ε", ylabel="measured ε (lower bound)", ylim=(0, top))
-    axes.legend(fontsize=8)
+    axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=3, fontsize=8)

@@ -26,6 +26,7 @@ _ATTACK_CLASSES = {
     "gradient_canaries": "GradientCanaries",
     "membership": "Membership",
 }
+_RUN_KEYWORDS = "l2_norm_clip noise_multiplier batch_size epochs learning_rate sampling"
 _AUDIT_KEYWORDS = (
     "trials calibration_trials poison_size alpha delta neighbours init_scale access "
     "claimed_epsilon seed time_budget stop_early python"
@@ -130,26 +131,37 @@ def curve_notes(result: Any) -> list[str]:
     return notes
 
 
-def threat_model(result: Any) -> list[str]:
-    settings = result.settings
-    if result.kind == "scores":
+def audits_in(report: Any) -> list[Any]:
+    return report.results if report.kind == "sweep" else [report]
+
+
+def threat_model(report: Any) -> list[str]:
+    audits = audits_in(report)
+    settings = audits[0].settings
+    if report.kind == "scores":
         chosen = (
             "was searched for, at a cost in α"
             if settings["threshold"] is None
             else "must have been chosen without them"
         )
         return [f"The scores are taken to come from independent models. The threshold {chosen}."]
-    size = result.evidence.get("poison_size", 1)
-    records = "a canary" if result.kind == "one run" else f"{size} poison record{'s' * (size > 1)}"
+    sizes = sorted({audit.evidence.get("poison_size", 1) for audit in audits})
+    records = " or ".join(map(str, sizes)) + " poison record" + "s" * (sizes[-1] > 1)
+    records = "a canary" if report.kind == "one run" else records
     sees = "weights" if settings["access"] == "weights" else "outputs only"
-    start = _STARTS[settings["init"]] if settings["model"] else "The trainer chooses its own start."
+    inits = _starts_in(report)
+    starts = [f"{init.capitalize()} start: " * (len(inits) > 1) + _STARTS[init] for init in inits]
     return [
         f"Attack: {settings['attack']}. Of the two data sets, "
         + _NEIGHBOURS[settings["neighbours"]].format(k=records)
         + ".",
-        start,
+        *(starts if settings["model"] else ["The trainer chooses its own start."]),
         f"The attacker knows the other records, and sees the final model's {sees}.",
     ]
+
+
+def _starts_in(report: Any) -> list[str]:
+    return list(dict.fromkeys(audit.settings["init"] for audit in audits_in(report)))
 
 
 def cost(result: Any) -> str:
@@ -162,7 +174,9 @@ def cost(result: Any) -> str:
 
 
 def sweep_rows(sweep: Any) -> list[list[str]]:
-    rows = [["noise", "clip", "start", "claimed ε", "measured ε", "ceiling", "poison size"]]
+    rows = [
+        ["noise", "clip", "start", "claimed ε", "measured ε", "ceiling", "poison size", "accuracy"]
+    ]
     for result in sweep.results:
         settings = result.settings
         run = (
@@ -175,7 +189,7 @@ def sweep_rows(sweep: Any) -> list[list[str]]:
             number(result.epsilon_lower, math.floor),
             number(result.epsilon_ceiling),
         )
-        rows.append([*run, *found, str(result.evidence["poison_size"])])
+        rows.append([*run, *found, str(result.evidence["poison_size"]), f"{result.accuracy:.1%}"])
     return rows
 
 
@@ -189,29 +203,28 @@ def sweep_note(sweep: Any) -> str:
 
 def python_call(report: Any) -> str:
     """How to repeat an audit that was started from Python."""
-    settings = (report.results[0] if report.kind == "sweep" else report).settings
+    settings = audits_in(report)[0].settings
 
-    def keywords(*names: str) -> str:
-        return ", ".join(
-            f"{name}={settings[name]!r}" for name in names if settings.get(name) is not None
-        )
+    def keywords(*names: str, of: dict[str, Any] = settings) -> str:
+        return ", ".join(f"{name}={of[name]!r}" for name in names if of.get(name) is not None)
 
     if report.kind == "check":
         return f"tfaudit.check_trainer({settings['trainer']}, {keywords('sampling', 'alpha')})"
     if report.kind == "scores":
         return f"tfaudit.audit_scores(scores_with, scores_without, {keywords(*settings)})"
-    run = keywords(
-        "l2_norm_clip", "noise_multiplier", "batch_size", "epochs", "learning_rate", "sampling"
+    runs = dict.fromkeys(
+        f"tfaudit.DPConfig({keywords(*_RUN_KEYWORDS.split(), of=audit.settings)})"
+        for audit in audits_in(report)
     )
+    configs = ", ".join(runs)
     attack = keywords("tune", "count", "label", "trigger_size", "valid_range")
     audit = keywords(*_AUDIT_KEYWORDS.split()) + (
         f", trainer={settings['trainer']}" if settings["trainer"] else ""
     )
     if report.kind == "sweep":
-        inits = list(dict.fromkeys(result.settings["init"] for result in report.results))
-        call = f"sweep(build_model, x, y, configs, inits={inits}"
+        call = f"sweep(build_model, x, y, [{configs}], inits={_starts_in(report)}"
     else:
-        call = f"audit(build_model, x, y, tfaudit.DPConfig({run}), {keywords('init')}"
+        call = f"audit(build_model, x, y, {configs}, {keywords('init')}"
     name = _ATTACK_CLASSES.get(settings["attack"])
     poison = f"tfaudit.{name}({attack})" if name else "your_poison"
     return f"tfaudit.{call}, poison={poison}, {audit})"

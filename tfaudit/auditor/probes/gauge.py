@@ -38,6 +38,7 @@ class Reading(NamedTuple):
     measured: str
     cause: str | None = None
     leak: bool = True
+    remedy: str = ""
 
 
 class NotRunError(Exception):

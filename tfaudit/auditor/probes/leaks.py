@@ -12,7 +12,8 @@ def batch_statistics(gauge: Gauge) -> Reading:
     claimed = "no statistic of the data is stored unnoised"
     if means[1::2].all() and not means[::2].any():
         cause = "BatchNormalization statistics are released without noise."
-        return Reading(claimed, "its moving mean follows the data exactly", cause)
+        remedy = "Make the trainer raise an error on such a model."
+        return Reading(claimed, "its moving mean follows the data exactly", cause, remedy=remedy)
     return Reading(claimed, "none is")
 
 
@@ -23,12 +24,14 @@ def overflow(gauge: Gauge) -> Reading:
     x[0, 0], y[0] = 1e30, 1e9
     total = gauge.total("linear", x, y)
     claimed = f"it adds at most C = {CLIP}"
+    remedy = "Let an example whose gradient is not finite add zeros."
     if not np.isfinite(total).all():
         cause = "One overflowing record turns the model to NaN, which shows that it was there."
-        return Reading(claimed, "the weights are NaN", cause)
+        return Reading(claimed, "the weights are NaN", cause, remedy=remedy)
     if abs(total[0]) > 1 + TOLERANCE or not near(total[1:], 1):
         cause = "One overflowing record changes what the others add, or the step is skipped."
-        return Reading(claimed, f"the others add {np.median(total[1:]) * CLIP:.3g} each", cause)
+        measured = f"the others add {np.median(total[1:]) * CLIP:.3g} each"
+        return Reading(claimed, measured, cause, remedy=remedy)
     return Reading(claimed, f"{abs(total[0]) * CLIP:.2f}")
 
 
