@@ -24,11 +24,8 @@ MODES = {
     "tf_privacy": ("fast", "fast xla", "vectorized", "vectorized xla"),
     "opacus": ("ghost", "hooks", "ew"),
 }
-RUNS = {
-    "lr": (6000, 24, 400),
-    "fnn": (6000, 24, 200),
-    "cnn": (5000, 4, 25),
-}  # Records, epochs, trials.
+# Records, epochs and trials.
+RUNS = {"lr": (6000, 24, 400), "fnn": (6000, 24, 200), "cnn": (5000, 4, 25)}
 HOPELESS = 4  # A mode this many times behind its library's best is not tried again on that model.
 
 

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import tfaudit
+from tfaudit.report.repeat import python_call
 
 HOSTILE = '<script>alert("x")</script>$\\frac$'
 
@@ -48,8 +49,6 @@ def test_a_backdoored_record_is_stored_only_if_asked_for(tmp_path, asked):
 
 
 def test_the_call_in_the_report_repeats_the_audit(quick_audit, digits):
-    from tfaudit.report import text
-
     result = quick_audit(
         neighbours="flip", init="known", seed=3, poison=tfaudit.ClipBKD(tune=False)
     )
@@ -59,12 +58,10 @@ def test_the_call_in_the_report_repeats_the_audit(quick_audit, digits):
         "x": digits.x,
         "y": digits.y,
     }
-    assert eval(text.python_call(result), names).scores_with == result.scores_with
+    assert eval(python_call(result), names).scores_with == result.scores_with
 
 
 def test_a_sweeps_page_holds_each_threat_model_and_the_call_that_repeats_it(digits):
-    from tfaudit.report import text
-
     names = {"tfaudit": tfaudit, "x": digits.x, "y": digits.y}
     build = names["build_model"] = tfaudit.model_builder("lr", (8, 8, 1), 2)
     configs = [tfaudit.DPConfig(1.0, noise, 50, 1) for noise in (0.5, 2.0)]
@@ -72,7 +69,7 @@ def test_a_sweeps_page_holds_each_threat_model_and_the_call_that_repeats_it(digi
     page = sweep.html()
     assert "Fixed start: Every model" in page
     assert "Random start: Every model" in page
-    again = eval(text.python_call(sweep), names)
+    again = eval(python_call(sweep), names)
     assert [r.scores_with for r in again.results] == [r.scores_with for r in sweep.results]
 
 

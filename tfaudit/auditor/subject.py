@@ -60,9 +60,8 @@ def prepare(build_model: Any, records: Records, settings: Settings) -> tuple[Tar
     target = Target(records.x, y, classes, model, frozen.split_frozen(model))
     probabilities = outputs.gives_probabilities(model, records.x)
     x = records.x
-    if (
-        trainer is None and target.split
-    ):  # Frozen layers run once, not in every step of every trial.
+    if trainer is None and target.split:
+        # Frozen layers run once, not in every step of every trial.
         x, model = target.features, target.split.head
         build_model = functools.partial(frozen.build_head, build_model)
     return target, Subject(

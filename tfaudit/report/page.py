@@ -7,7 +7,7 @@ from typing import Any
 import jinja2
 import numpy as np
 
-from tfaudit.report import text
+from tfaudit.report import repeat, text
 
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("tfaudit.report", "."),
@@ -24,6 +24,7 @@ def render(report: Any) -> str:
         report=report,
         first=text.audits_in(report)[0],
         text=text,
+        command=report.command or repeat.python_call(report),
         scale=_scale(report) if audit else [],
         pictures=[] if report.kind == "check" else _pictures(report),
     )

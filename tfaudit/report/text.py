@@ -19,18 +19,6 @@ _STARTS = {
     "known": "Every model starts from fresh random weights, which the attacker knows.",
     "crafted": "Every model starts from weights that the attacker crafted.",
 }
-_ATTACK_CLASSES = {
-    "clipbkd": "ClipBKD",
-    "backdoor": "Backdoor",
-    "canaries": "InputCanaries",
-    "gradient_canaries": "GradientCanaries",
-    "membership": "Membership",
-}
-_RUN_KEYWORDS = "l2_norm_clip noise_multiplier batch_size epochs learning_rate sampling"
-_AUDIT_KEYWORDS = (
-    "trials calibration_trials poison_size alpha delta neighbours init_scale access "
-    "claimed_epsilon seed time_budget stop_early python"
-)
 _CURVE_FIGURES = {
     "epsilon_claimed_curve": "ε ≥ {}, if the trainer is this DP-SGD with some amount of noise",
     "epsilon_gaussian_curve": "ε ≥ {}, if the trade-off curve is Gaussian",
@@ -149,7 +137,7 @@ def threat_model(report: Any) -> list[str]:
     records = " or ".join(map(str, sizes)) + " poison record" + "s" * (sizes[-1] > 1)
     records = "a canary" if report.kind == "one run" else records
     sees = "weights" if settings["access"] == "weights" else "outputs only"
-    inits = _starts_in(report)
+    inits = starts_in(report)
     starts = [f"{init.capitalize()} start: " * (len(inits) > 1) + _STARTS[init] for init in inits]
     return [
         f"Attack: {settings['attack']}. Of the two data sets, "
@@ -160,7 +148,7 @@ def threat_model(report: Any) -> list[str]:
     ]
 
 
-def _starts_in(report: Any) -> list[str]:
+def starts_in(report: Any) -> list[str]:
     return list(dict.fromkeys(audit.settings["init"] for audit in audits_in(report)))
 
 
@@ -199,35 +187,6 @@ def sweep_note(sweep: Any) -> str:
         f"Each measured ε is a lower bound at α = {alpha:g}. The verdict shares that α among all "
         "of them. A low bound certifies nothing."
     )
-
-
-def python_call(report: Any) -> str:
-    """How to repeat an audit that was started from Python."""
-    settings = audits_in(report)[0].settings
-
-    def keywords(*names: str, of: dict[str, Any] = settings) -> str:
-        return ", ".join(f"{name}={of[name]!r}" for name in names if of.get(name) is not None)
-
-    if report.kind == "check":
-        return f"tfaudit.check_trainer({settings['trainer']}, {keywords('sampling', 'alpha')})"
-    if report.kind == "scores":
-        return f"tfaudit.audit_scores(scores_with, scores_without, {keywords(*settings)})"
-    runs = dict.fromkeys(
-        f"tfaudit.DPConfig({keywords(*_RUN_KEYWORDS.split(), of=audit.settings)})"
-        for audit in audits_in(report)
-    )
-    configs = ", ".join(runs)
-    attack = keywords("tune", "count", "label", "trigger_size", "valid_range")
-    audit = keywords(*_AUDIT_KEYWORDS.split()) + (
-        f", trainer={settings['trainer']}" if settings["trainer"] else ""
-    )
-    if report.kind == "sweep":
-        call = f"sweep(build_model, x, y, [{configs}], inits={_starts_in(report)}"
-    else:
-        call = f"audit(build_model, x, y, {configs}, {keywords('init')}"
-    name = _ATTACK_CLASSES.get(settings["attack"])
-    poison = f"tfaudit.{name}({attack})" if name else "your_poison"
-    return f"tfaudit.{call}, poison={poison}, {audit})"
 
 
 def _check_headline(check: Any) -> str:
