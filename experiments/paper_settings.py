@@ -63,8 +63,9 @@ def audit_cell(flags, name, build_model, data, run, poison, **settings):
 
 
 def show(name, result, paper):
+    proven = math.floor(result.epsilon_lower * 100) / 100
     print(
-        f"{name:48} measured {result.epsilon_lower:5.2f}  paper {paper!s:>5}  "
+        f"{name:48} measured {proven:5.2f}  paper {paper!s:>5}  "
         f"k={result.evidence.get('poison_size', '-')}  accuracy {result.accuracy:.3f}  "
         f"{result.models_trained} models in {result.training_seconds:.0f} s",
         flush=True,
