@@ -25,7 +25,7 @@ MODES = {
     "opacus": ("ghost", "hooks", "ew"),
 }
 # Records, epochs and trials.
-RUNS = {"lr": (6000, 24, 400), "fnn": (6000, 24, 200), "cnn": (5000, 4, 25)}
+RUNS = {"lr": (6000, 24, 400), "fnn": (6000, 24, 200), "cnn": (5000, 4, 60)}
 HOPELESS = 4  # A mode this many times behind its library's best is not tried again on that model.
 
 

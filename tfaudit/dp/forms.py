@@ -57,13 +57,15 @@ class OuterProducts(NamedTuple):
         return Explicit(self.explicit(size))
 
     def squared_norms(self) -> tf.Tensor:
-        left, right = (_squares(part, [1, 2]) + _TINY * math.prod(part.shape[1:]) for part in self)
+        floors = [_TINY * math.prod(part.shape[1:]) for part in self]
         if self.inputs.shape[1] == 1:
-            return left * right
+            left, right = (_squares(part, [1, 2]) for part in self)
+            return (left + floors[0]) * (right + floors[1])
         grams = [tf.matmul(part, part, transpose_b=True) for part in self]
+        left, right = map(tf.linalg.diag_part, grams)  # Each position's own squares.
         # Positions can cancel, and then rounding could hide a long gradient. Allow for it.
-        apart = tf.reduce_sum(_squares(self.inputs) * _squares(self.gradients), 1)
-        lost = _TINY * (left + right)
+        apart = tf.reduce_sum(left * right, 1)
+        lost = _TINY * (tf.reduce_sum(left + right, 1) + sum(floors))
         total = tf.reduce_sum(grams[0] * grams[1], [1, 2])
         return tf.abs(total) + _GRAM_ROUNDING * apart + lost * math.prod(self.inputs.shape[1:])
 

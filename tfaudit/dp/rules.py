@@ -107,6 +107,12 @@ def _convolution(layer: Any, inputs: tf.Tensor, gradient: tf.Tensor) -> Form:
 
 def _patches(layer: Any, inputs: tf.Tensor, output_shape: tuple[int, ...]) -> tf.Tensor:
     """The input under every window. One gather is far faster than `extract_patches`."""
+    numbers = math.prod(layer.kernel_size) * inputs.shape[-1]
+    if numbers <= _FEW_NUMBERS and layer.padding != "causal":  # A gather would copy them singly.
+        identity = tf.reshape(tf.eye(numbers), [*layer.kernel_size, -1, numbers])
+        return keras.ops.conv(
+            inputs, identity, layer.strides, layer.padding, "channels_last", layer.dilation_rate
+        )
     rank = len(output_shape)
     padding, index = [], np.zeros([1] * 2 * rank, np.int32)
     for axis, outputs in enumerate(output_shape):
@@ -121,11 +127,5 @@ def _patches(layer: Any, inputs: tf.Tensor, output_shape: tuple[int, ...]) -> tf
         shape[axis], shape[rank + axis] = len(starts), len(taps)
         index = index * (before + length + after) + np.add.outer(starts, taps).reshape(shape)
     padded = tf.pad(inputs, [[0, 0], *padding, [0, 0]])
-    numbers = math.prod(layer.kernel_size) * inputs.shape[-1]
-    if numbers <= _FEW_NUMBERS:  # A gather would copy them one by one.
-        identity = tf.reshape(tf.eye(numbers), [*layer.kernel_size, -1, numbers])
-        return keras.ops.conv(
-            padded, identity, layer.strides, "valid", "channels_last", layer.dilation_rate
-        )
     pixels = tf.reshape(padded, [inputs.shape[0], -1, inputs.shape[-1]])
     return tf.gather(pixels, index.ravel().astype(np.int32), axis=1)
