@@ -42,6 +42,8 @@ def announce(settings: Settings, claim: float) -> str:
         settings.delta, size
     )
     text = f"With {trials:,} trials a side, a perfect attack would prove ε ≥ {ceiling:.2f}."
+    if settings.time_budget and not settings.trials:
+        text = f"As many trials as fit in {settings.time_budget:g} s will run."
     needed = (
         None if math.isinf(claim) else trials_to_refute(claim, settings.alpha, settings.delta, size)
     )
