@@ -182,6 +182,13 @@ def test_a_time_budget_counts_what_fits_and_pays_for_its_looks(quick_audit):
         quick_audit(time_budget=1e-3)
 
 
+def test_a_time_budget_alone_announces_no_number_of_trials():
+    from tfaudit.auditor import paired, settings
+
+    said = paired.announce(settings.Settings(time_budget=90, poison_size=1), claim=4.0)
+    assert said.startswith("As many trials as fit in 90 s")
+
+
 def test_a_sweep_equals_its_single_audits_and_loads_again(digits, quick_audit, tmp_path):
     configs = [tfaudit.DPConfig(1.0, noise, 50, 3) for noise in (0.5, 0)]
     options = {"trials": 30, "calibration_trials": 10, "poison_size": 2, "output_dir": tmp_path}

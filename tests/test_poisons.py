@@ -107,6 +107,20 @@ def test_behind_frozen_layers_the_poison_reaches_the_quietest_feature(functional
     assert abs(reached @ wanted) / np.linalg.norm(reached) > 0.99
 
 
+def test_behind_a_relu_the_poison_is_long_and_quiet_even_if_a_unit_is_dead():
+    keras.utils.set_random_seed(0)
+    front = keras.layers.Dense(12, "relu", trainable=False)
+    model = keras.Sequential([keras.Input((20,)), front, keras.layers.Dense(2)])
+    front.bias.assign([-1e4] + [0.0] * 11)  # The quietest direction, which no input reaches.
+    x, split = RNG.normal(size=(200, 20)).astype("float32"), frozen.split_frozen(model)
+    [found] = candidates(tfaudit.ClipBKD(tune=False), x, model=model, split=split)
+    data, reached = split.embed(x), split.embed(found.poison.x)[0]
+    norms = np.linalg.norm(data, axis=1)
+    assert np.linalg.norm(reached) == pytest.approx(norms.mean(), rel=0.2)
+    loudness_of_records = np.linalg.norm(data @ data.T, axis=0) / norms
+    assert np.linalg.norm(data @ reached) / np.linalg.norm(reached) < loudness_of_records.min()
+
+
 def test_a_skip_connection_or_a_random_layer_prevents_the_split():
     inputs = keras.Input((4,))
     hidden = keras.layers.Dense(4)(keras.layers.Dense(4, trainable=False)(inputs))

@@ -10,6 +10,8 @@ import tensorflow as tf
 from tfaudit.dp.per_example import seed_states
 
 _REACH_STEPS = 300
+_REACHED = 0.3  # A lower cosine with the wanted features gets a second attempt.
+_QUIET_RECORDS = 4096
 
 
 class Split(NamedTuple):
@@ -25,22 +27,58 @@ class Split(NamedTuple):
         return np.concatenate([np.asarray(self.front(batch), np.float32) for batch in batches])
 
     def reach(
-        self, features: np.ndarray, like: np.ndarray, valid_range: tuple[float, float] | None
+        self, wanted: np.ndarray, like: np.ndarray, valid_range: tuple[float, float] | None
     ) -> np.ndarray:
-        """Inputs whose features come close to these, by Adam from noise shaped like the data."""
-        sample = like[:256]
-        noise = np.random.default_rng(0).normal(size=(len(features), *like.shape[1:]))
-        inputs = tf.Variable((sample.mean() + sample.std() * noise / 10).astype(np.float32))
-        rate = keras.optimizers.schedules.CosineDecay(float(sample.std()) / 2, _REACH_STEPS)
-        adam = keras.optimizers.Adam(rate)
+        """Inputs whose features come close to these quiet ones, or are quiet in their own way.
+
+        They start from noise shaped like the data, and never from a record.
+        """
+        centre, spread = like[:256].mean(), like[:256].std()
+        noise = spread * np.random.default_rng(0).normal(size=(len(wanted), *like.shape[1:]))
+
+        def distance(reached: tf.Tensor) -> tf.Tensor:
+            return tf.reduce_sum((reached - wanted) ** 2)
+
+        inputs = self._descend(distance, centre + noise / 10, spread / 2, valid_range)
+        reached, norms = self._flat(inputs), np.linalg.norm(wanted, axis=1)
+        missed = np.sum(reached * wanted, 1) < _REACHED * norms * np.linalg.norm(reached, axis=1)
+        missed |= ~reached.any(1)
+        if missed.any():
+            # After a ReLU most directions are out of reach, and the nearest point is no poison at
+            # all. Look for what the direction stood for: long features that the data ignores.
+            data = tf.constant(self._flat(like[:: len(like) // _QUIET_RECORDS + 1]))
+
+            def loudness(reached: tf.Tensor) -> tf.Tensor:
+                length = tf.math.log(tf.reduce_sum(reached**2, 1) + 1e-12)
+                heard = tf.reduce_mean(tf.matmul(reached, data, transpose_b=True) ** 2, 1)
+                astray = length - 2 * np.log(norms[missed])
+                return tf.reduce_sum(tf.math.log(heard + 1e-12) - length + astray**2)
+
+            starts = centre + noise[missed]
+            inputs[missed] = self._descend(loudness, starts, spread / 2, valid_range)
+        return inputs
+
+    def _flat(self, inputs: np.ndarray) -> np.ndarray:
+        return self.embed(inputs).reshape(len(inputs), -1)
+
+    def _descend(
+        self,
+        loss: Callable[[tf.Tensor], tf.Tensor],
+        start: np.ndarray,
+        rate: float,
+        valid_range: tuple[float, float] | None,
+    ) -> np.ndarray:
+        inputs = tf.Variable(start.astype(np.float32))
+        schedule = keras.optimizers.schedules.CosineDecay(float(rate), _REACH_STEPS)
+        adam = keras.optimizers.Adam(schedule)
         adam.build([inputs])
 
         @tf.function(autograph=False)
         def improve() -> None:
             with tf.GradientTape() as tape:
-                reached = tf.reshape(self.front(inputs), features.shape)
-                distance = tf.reduce_sum((tf.cast(reached, tf.float32) - features) ** 2)
-            adam.apply([tape.gradient(distance, inputs)], [inputs])
+                reached = tf.reshape(self.front(inputs), [len(start), -1])
+                value = loss(tf.cast(reached, tf.float32))
+            adam.apply([tape.gradient(value, inputs)], [inputs])
             if valid_range:
                 inputs.assign(tf.clip_by_value(inputs, *valid_range))
 
