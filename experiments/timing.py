@@ -58,8 +58,15 @@ def time_data(folder, records, rows):
 
     few = {"epochs": 1, **FEW_TRIALS}
     images = {"dataset": "cifar10", "train_size": records, "output_dir": folder / "images"}
-    timed("tfaudit.run, .csv", command, "run", dataset=table, output_dir=folder / "table", **few)
-    timed("tfaudit.run, CIFAR-10", command, "run", **images, **few)
+    timed(
+        "python -m tfaudit.run, .csv",
+        command,
+        "run",
+        dataset=table,
+        output_dir=folder / "table",
+        **few,
+    )
+    timed("python -m tfaudit.run, CIFAR-10", command, "run", **images, **few)
     timed("  again, with all trials done", command, "run", **images, **few)
 
 
@@ -70,13 +77,13 @@ def time_scores(folder, count):
     timed("epsilon_lower_bound", tfaudit.epsilon_lower_bound, *sides)
     timed("audit_scores, with its report", tfaudit.audit_scores, *sides, output_dir=folder / "a")
     table = write_table(folder / "scores.csv", score=scores, poisoned=poisoned)
-    timed("tfaudit.score, .csv", command, "score", scores=table, output_dir=folder / "b")
+    timed("python -m tfaudit.score, .csv", command, "score", scores=table, output_dir=folder / "b")
 
 
 def main():
     print("start-up")
-    timed("tfaudit.run --help", command, "run", help=True)
-    timed("tfaudit.run with a bad flag", command, "run", status=2, trials=0)
+    timed("python -m tfaudit.run --help", command, "run", help=True)
+    timed("python -m tfaudit.run with a bad flag", command, "run", status=2, trials=0)
     timed("import tensorflow", __import__, "tensorflow")
     for size, (records, rows, scores) in SIZES.items():
         print(size)
