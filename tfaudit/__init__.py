@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from tfaudit.dp.optimizer import DPOptimizer, private_step
     from tfaudit.dp.rules import clipping_rule
     from tfaudit.dp.sampling import draw_batches
-    from tfaudit.errors import SettingError, TfauditError, TrainerError
+    from tfaudit.errors import SettingError, StorageError, TfauditError, TrainerError
     from tfaudit.models import model_builder
     from tfaudit.poisons.backdoor import Backdoor
     from tfaudit.poisons.canaries import GradientCanaries, InputCanaries, Membership
@@ -39,7 +39,7 @@ _HOMES = {
     "dp.optimizer": "DPOptimizer private_step",
     "dp.rules": "clipping_rule",
     "dp.sampling": "draw_batches",
-    "errors": "SettingError TfauditError TrainerError",
+    "errors": "SettingError StorageError TfauditError TrainerError",
     "models": "model_builder",
     "poisons.backdoor": "Backdoor",
     "poisons.canaries": "GradientCanaries InputCanaries Membership",
