@@ -96,12 +96,17 @@ class Job(NamedTuple):
 
 
 class Observation(NamedTuple):
-    """What a probe read from one model. It holds none of the trial's randomness."""
+    """What a probe read from one model. It holds none of the trial's randomness.
+
+    `digest` tells trials of a user's trainer that repeat each other bit for bit. It covers the
+    trained weights, or all that a predict function returned. Its 48 bits fit a float64.
+    """
 
     logits: np.ndarray
     accuracy: float
     start_logits: np.ndarray | None = None
     weight_changes: np.ndarray | None = None
+    digest: int | None = None
 
 
 class Done(NamedTuple):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import hashlib
 import inspect
 import sys
 import time
@@ -48,6 +49,11 @@ def train_in_place(trainer: Any, model: Any, loss: Any, x: Any, y: Any, config: 
         raise TrainerError(
             "The trainer returned another model. It must train the given one in place."
         )
+
+
+def _digest(arrays: list[np.ndarray]) -> int:
+    data = b"".join(array.tobytes() for array in arrays)
+    return int.from_bytes(hashlib.blake2b(data, digest_size=6).digest(), "big")
 
 
 def _clear_keras() -> None:
@@ -101,7 +107,8 @@ class UserTrials:
             raise TrainerError("The trainer left the model unchanged. It must train it in place.")
         if model.non_trainable_weights:  # Statistics that the trainer released count too.
             self._bench.model.set_weights(model.get_weights())
-        return self._bench.observe(arm.probe, start if arm.start.known else None, final)
+        seen = self._bench.observe(arm.probe, start if arm.start.known else None, final)
+        return seen._replace(digest=_digest(final))
 
     def _array_trial(self, arm: Arm, x: np.ndarray, y: np.ndarray, rng: Any) -> Observation:
         present = y != BLANK
@@ -123,4 +130,4 @@ class UserTrials:
             )
         logits = predictions_as_logits(outputs)
         right = logits[len(queries) :].argmax(1) == subject.y[subject.accuracy_rows]
-        return Observation(logits[: len(queries)], float(right.mean()))
+        return Observation(logits[: len(queries)], float(right.mean()), digest=_digest([outputs]))
