@@ -1,6 +1,5 @@
-"""Upper bounds on ε, from the privacy-loss-distribution accountant of dp-accounting."""
+"""Upper bounds on ε, from privacy loss distributions, and the noise that meets a target."""
 
-import collections
 import dataclasses
 import functools
 import math
@@ -9,10 +8,13 @@ from typing import Any, NamedTuple
 
 from scipy import optimize
 
+from tfaudit.bounds.composition import LEAST_DELTA, epsilon_of
+from tfaudit.bounds.losses import Pair
 from tfaudit.config import NEIGHBOURS, DPConfig
 from tfaudit.errors import SettingError, require_choice, require_number
 
 NOISE_RANGE = (0.05, 10_000.0)
+_MOST_MECHANISMS = 64
 
 
 class Spend(NamedTuple):
@@ -32,17 +34,24 @@ def spend_of(config: DPConfig, steps: int | None = None) -> Spend:
 
 
 def loss_distribution(spends: tuple[Spend, ...], neighbours: str) -> Any:
-    """The privacy loss distribution of all the spends together."""
+    """dp-accounting's distribution for all the spends together, for whole trade-off curves.
+
+    Its δ is off by about 1e-16 for each step, either way. A guarantee needs `epsilon_spent`.
+    """
     width, parts = max(map(_grid_width, spends)), []
-    for rate, noise_multiplier, repeats in spends:
-        if rate == 1:  # Gaussians compose in closed form.
-            parts.append(_one_step(rate, noise_multiplier / math.sqrt(repeats), neighbours, width))
-        else:
-            parts.append(_one_step(rate, noise_multiplier, neighbours, width).self_compose(repeats))
+    for rate, noise_multiplier, repeats in map(_closed_form, spends):
+        step = _one_step(rate, noise_multiplier, neighbours, width)
+        parts.append(step if rate == 1 else step.self_compose(repeats))
     return functools.reduce(lambda first, second: first.compose(second), parts)
 
 
-@functools.lru_cache(maxsize=8)  # `fit` asks after every epoch.
+def _closed_form(spend: Spend) -> Spend:
+    """Gaussians without sampling compose to one Gaussian."""
+    if spend.rate < 1:
+        return spend
+    return Spend(spend.rate, spend.noise_multiplier / math.sqrt(spend.repeats), 1)
+
+
 def _one_step(rate: float, noise_multiplier: float, neighbours: str, width: float) -> Any:
     import dp_accounting
 
@@ -65,20 +74,54 @@ def _grid_width(spend: Spend) -> float:
 
 
 def epsilon_spent(spends: Iterable[Spend], delta: float, neighbours: str = "add") -> float:
+    """An ε that all the spends together are sure to keep, however small δ and however many."""
     require_number("delta", delta, zero=True, below=1)
     require_choice("neighbours", neighbours, NEIGHBOURS)
-    repeats: collections.Counter[tuple[float, float]] = collections.Counter()
-    for spend in spends:  # Joined, so that ε does not depend on how a run was cut into calls.
-        repeats[spend[:2]] += spend.repeats
-    spends = tuple(
-        Spend(*mechanism, count) for mechanism, count in sorted(repeats.items()) if count
-    )
+    spends = [spend for spend in spends if spend.repeats and spend.rate]
     if not spends:
         return 0.0
-    # Below this noise ε is in the thousands, and the accountant's numbers overflow.
+    # Below this noise ε is in the hundreds at least, and means nothing.
     if delta == 0 or any(spend.noise_multiplier < NOISE_RANGE[0] for spend in spends):
         return math.inf
-    return float(loss_distribution(spends, neighbours).get_epsilon_for_delta(delta))
+    if delta < LEAST_DELTA:
+        raise SettingError(
+            f"delta is {delta:g}, but the least that can be used is {LEAST_DELTA:g}."
+        )
+    return _epsilon(_joined(spends), float(delta), neighbours)
+
+
+def _joined(spends: Sequence[Spend]) -> tuple[Spend, ...]:
+    """Equal mechanisms as one, so that ε does not depend on how a run was cut into calls.
+
+    Of very many, similar ones are joined too, at their highest rate and their least noise.
+    """
+    groups: dict[tuple[float, float], list[Spend]] = {}
+    for spend in spends:
+        groups.setdefault(spend[:2], []).append(spend)
+    spread = 1e-3
+    while len(groups) > _MOST_MECHANISMS:
+        groups, spread = {}, spread * 1.2
+        for spend in spends:
+            cell = math.log(spend.rate) // spread, math.log(spend.noise_multiplier) // spread
+            groups.setdefault(cell, []).append(spend)
+    columns = (zip(*group, strict=True) for _, group in sorted(groups.items()))
+    return tuple(
+        Spend(float(max(rates)), float(min(noises)), int(sum(repeats)))
+        for rates, noises, repeats in columns
+    )
+
+
+@functools.lru_cache(maxsize=16)
+def _epsilon(spends: tuple[Spend, ...], delta: float, neighbours: str) -> float:
+    width, epsilons = max(map(_grid_width, spends)), []
+    # The record may be on either side; a replaced one moves both.
+    for up, down in [(1, 0), (0, 1)] if neighbours == "add" else [(1, 1)]:
+        steps = [
+            (Pair(rate, up / noise, down / noise), repeats)
+            for rate, noise, repeats in map(_closed_form, spends)
+        ]
+        epsilons.append(epsilon_of(steps, delta, width))
+    return max(epsilons)
 
 
 def epsilon_upper_bound(config: DPConfig, delta: float = 1e-5, neighbours: str = "add") -> float:
@@ -91,7 +134,15 @@ def calibrate_noise(
 ) -> DPConfig:
     """The same run with about the least noise whose ε is at most `epsilon`."""
     noise_multiplier = noise_for(spend_of(config), epsilon, delta, neighbours)
-    return dataclasses.replace(config, noise_multiplier=noise_multiplier)
+    calibrated = dataclasses.replace(config, noise_multiplier=noise_multiplier)
+    if noise_multiplier == NOISE_RANGE[0]:
+        raise SettingError(
+            f"This run cannot spend ε = {epsilon:g}: at δ = {delta:g}, the least noise that is "
+            f"accounted ({noise_multiplier:g}) gives ε = "
+            f"{epsilon_upper_bound(calibrated, delta, neighbours):.4g}. Ask for less, or set "
+            "noise_multiplier."
+        )
+    return calibrated
 
 
 def noise_for(
@@ -105,13 +156,23 @@ def noise_for(
         run = spend._replace(noise_multiplier=noise_multiplier)
         return epsilon_spent([*spent, run], delta, neighbours) - epsilon
 
-    noise_multiplier = least_noise(excess)
-    if math.isinf(noise_multiplier):
+    def library_excess(noise_multiplier: float) -> float:
+        run = spend._replace(noise_multiplier=noise_multiplier)
+        return float(loss_distribution((run,), neighbours).get_epsilon_for_delta(delta)) - epsilon
+
+    if excess(NOISE_RANGE[1]) > 0:
         before = (
             f": {epsilon_spent(spent, delta, neighbours):.3g} is spent already" if spent else ""
         )
-        raise SettingError(f"No noise multiplier reaches ε = {epsilon:g}{before}.")
-    return noise_multiplier
+        raise SettingError(
+            f"No noise multiplier up to {NOISE_RANGE[1]:,g} reaches ε = {epsilon:g} at "
+            f"δ = {delta:g}{before}."
+        )
+    # A stored audit is known by every digit of its noise. So dp-accounting's figure leads the
+    # search wherever it is quick and accurate, and ours has the last word.
+    ordinary = spend.rate >= 1e-3 and 0 < spend.repeats <= min(1e5, 1e12 * delta) and epsilon <= 500
+    found = least_noise(library_excess if ordinary and not spent else excess)
+    return _raised_until_met(excess, found, NOISE_RANGE[1])
 
 
 def least_noise(excess: Callable[[float], float]) -> float:
@@ -127,6 +188,10 @@ def least_noise(excess: Callable[[float], float]) -> float:
             return low
         low, high = max(low / 1.5, NOISE_RANGE[0]), low
     root = optimize.brentq(lambda noise: min(excess(noise), 1e6), low, high, rtol=2e-4)
-    while excess(root) > 0:
-        root = min(root * (1 + 2e-4), high)
-    return float(root)
+    return _raised_until_met(excess, root, high)
+
+
+def _raised_until_met(excess: Callable[[float], float], noise: float, enough: float) -> float:
+    while noise < enough and excess(noise) > 0:
+        noise *= 1 + 2e-4
+    return float(min(noise, enough))
