@@ -1,57 +1,85 @@
 """Records and scores from .npz, .csv and .tsv files."""
 
+import contextlib
+import dataclasses
 import math
 import os
 import pathlib
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from tfaudit.data.records import Records, as_records, require_room
+from tfaudit.data.delimited import MAX_TEXT_BYTES, folded
+from tfaudit.data.records import Records, as_records, require_room, require_two_classes
 from tfaudit.data.tables import Table
 from tfaudit.errors import SettingError
 
-MAX_TEXT_BYTES = 500_000_000
 _LABEL_NAMES = ("label", "labels", "y", "class", "target")
+_LABEL_HINT = "Name the labels with label_column."
+_OUTCOME_NAMES = (
+    *("survived", "survival", "died", "dead", "death", "deceased", "mortality", "outcome"),
+    *("diagnosis", "result", "response", "churn", "churned", "default", "fraud", "spam"),
+)
+_FEW_CLASSES = 10
 _TRUTH = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
 
 
 def read_records(path: pathlib.Path, label_column: str | None, ignored: Sequence[str]) -> Records:
     if _is_archive(path):
-        x, y = _read_arrays(
-            path, ("x", "x_train"), [label_column] if label_column else (*_LABEL_NAMES, "y_train")
-        )
+        x = _read_array(path, _find_array(path, ["x"], ["x_train"]))
+        choices = [[label_column]] if label_column else [list(_LABEL_NAMES), ["y_train"]]
+        label = _find_array(path, *choices)
         if x.dtype == np.uint8 and x.ndim > 2:  # Images, scaled like those of TFDS.
             x = x / np.float32(255)
-    else:
-        table = Table.read(
-            path, [label_column] if label_column else _LABEL_NAMES, "Name it with label_column."
-        )
-        x, y = table.features(ignored), table.labels(table.key)
-    return as_records(x, y, path.name)
+        records = as_records(x, _read_array(path, label), path.name)
+        return dataclasses.replace(records, label_column=label.removesuffix(".npy"))
+    skipped = set(map(folded, ignored))
+    names = [name for name in _LABEL_NAMES if name not in skipped] or _LABEL_NAMES
+    table = Table(path, [label_column] if label_column else names, _LABEL_HINT)
+    columns = table.features(ignored)
+    x, classes, y, _ = table.read(columns, np.float32)
+    if not label_column:
+        _require_no_rival(table, columns, x)
+    require_two_classes(classes)
+    return Records(x, y, classes, name=path.name, label_column=table.header[table.key])
+
+
+def _require_no_rival(table: Table, columns: list[int], x: np.ndarray) -> None:
+    """A feature, too, may be called class, y or target. Labels are seldom in the middle."""
+    key, ends = table.header[table.key], (0, len(table.header) - 1)
+    if folded(key) in ("label", "labels"):
+        return
+    in_the_middle = columns[0] < table.key < columns[-1]
+    for at, column in enumerate(columns):
+        name = table.header[column]
+        if folded(name).removeprefix("is_") in _OUTCOME_NAMES or (in_the_middle and column in ends):
+            values = np.unique(x[:, at])
+            if 1 < len(values) <= min(_FEW_CLASSES, len(x) - 1) and np.all(values % 1 == 0):
+                raise SettingError(
+                    f"In {table.file}, the labels could be {key!r} or {name!r}. {_LABEL_HINT}"
+                )
 
 
 def read_scores(file: str | os.PathLike[str]) -> tuple[np.ndarray, np.ndarray]:
     """The scores with the poison, and those without."""
     path = pathlib.Path(file).expanduser()
     if _is_archive(path):
-        with_, without = _read_arrays(path, ["scores_with"], ["scores_without"])
-        return with_, without
-    table = Table.read(
-        path, ["poisoned"], "It holds 1 for a model trained with the poison, else 0."
-    )
-    scores = table.numbers([table.column("score")], finite=False)[:, 0]
-    sides = [_TRUTH.get(str(label).lower()) for label in table.labels(table.key)]
+        with_, without = (_find_array(path, [name]) for name in ("scores_with", "scores_without"))
+        return _read_array(path, with_), _read_array(path, without)
+    table = Table(path, ["poisoned"], "It holds 1 for a model trained with the poison, else 0.")
+    values, classes, codes, lines = table.read([table.column("score")], np.float64, finite=False)
+    sides = [_TRUTH.get(str(label).lower()) for label in classes]
     if None in sides:
-        raise SettingError(f"{table.place(sides.index(None), table.key)} must be 1 or 0.")
-    poisoned = np.array(sides, bool)
-    return scores[poisoned], scores[~poisoned]
+        line = lines[int(np.argmax(codes == sides.index(None)))]
+        raise SettingError(f"{table.place(line, table.key)} must be 1 or 0.")
+    poisoned = np.array(sides, bool)[codes]
+    return values[poisoned, 0], values[~poisoned, 0]
 
 
 def _is_archive(path: pathlib.Path) -> bool:
     suffix = path.suffix.lower()
-    if not path.is_file():
+    if not os.path.isfile(path):
         raise SettingError(f"There is no file {path}.")
     if suffix not in (".npz", ".csv", ".tsv"):
         raise SettingError(f"{path.name} must be a .npz, .csv or .tsv file.")
@@ -62,29 +90,45 @@ def _is_archive(path: pathlib.Path) -> bool:
     return suffix == ".npz"
 
 
-def _read_arrays(path: pathlib.Path, *wanted: Sequence[str]) -> list[np.ndarray]:
-    """For each list of names, the first array that has one of them."""
+@contextlib.contextmanager
+def _opened(path: pathlib.Path) -> Iterator[zipfile.ZipFile]:
     try:
         with zipfile.ZipFile(path) as archive:
-            members = {name.removesuffix(".npy").lower(): name for name in archive.namelist()}
-            arrays = []
-            for names in wanted:
-                found = [members[name.lower()] for name in names if name.lower() in members]
-                if not found:
-                    raise SettingError(
-                        f"{path.name} has no array {names[0]!r}. It has: {', '.join(members)}."
-                    )
-                with archive.open(found[0]) as stream:  # The size first, before memory is taken.
-                    read_header = getattr(
-                        np.lib.format,
-                        f"read_array_header_{min(np.lib.format.read_magic(stream)[0], 2)}_0",
-                    )
-                    shape = read_header(stream)[0]
-                    require_room(math.prod(shape[:1]), math.prod(shape[1:]))
-                    stream.seek(0)
-                    arrays.append(np.lib.format.read_array(stream, allow_pickle=False))
-            return arrays
+            yield archive
     except SettingError:
         raise
-    except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
-        raise SettingError(f"Cannot read {path.name} as plain NumPy arrays: {error}") from None
+    except Exception as error:  # Each decompressor, and NumPy's parser, has errors of its own.
+        raise SettingError(
+            f"Cannot read {path.name} as plain NumPy arrays. Is it damaged? {error}"
+        ) from None
+
+
+def _find_array(path: pathlib.Path, *choices: Sequence[str]) -> str:
+    """The one member that has a name of the first list, or failing that of the next."""
+    with _opened(path) as archive:
+        members = {member: member.removesuffix(".npy") for member in archive.namelist()}
+    for names in choices:
+        found = [member for member, name in members.items() if folded(name) in map(folded, names)]
+        if len(found) == 1:
+            return found[0]
+        if found:
+            both = " and ".join(repr(members[member]) for member in found)
+            hint = f" {_LABEL_HINT}" if len(names) > 1 else ""
+            raise SettingError(
+                f"{path.name} has the arrays {both}, and only one can be meant.{hint}"
+            )
+    raise SettingError(
+        f"{path.name} has no array {choices[0][0]!r}. It has: {', '.join(members.values())}."
+    )
+
+
+def _read_array(path: pathlib.Path, member: str) -> np.ndarray:
+    with _opened(path) as archive, archive.open(member) as stream:
+        version = min(np.lib.format.read_magic(stream)[0], 2)
+        shape = getattr(np.lib.format, f"read_array_header_{version}_0")(stream)[0]
+        require_room(math.prod(shape[:1]), math.prod(shape[1:]))  # Before memory is taken.
+        stream.seek(0)
+        values = np.lib.format.read_array(stream, allow_pickle=False)
+        if stream.read(1):  # The checksum is compared only at the end.
+            raise ValueError(f"{member} is longer than its header says.")
+        return values

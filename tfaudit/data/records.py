@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from tfaudit.data.labels import encode
 from tfaudit.errors import SettingError, require_count
 
 MAX_VALUES = 500_000_000  # 2 GB of float32. An audit holds a few copies.
@@ -21,6 +22,7 @@ class Records:
     classes: tuple[Any, ...]
     public: bool = False  # From a public catalogue, so a report may show a record.
     name: str | None = None
+    label_column: str | None = None  # The column or array of a file that gave the labels.
 
     def select(self, classes: Sequence[Any] | None, size: int | None) -> "Records":
         """The first `size` records of these classes, which are numbered in the order given."""
@@ -78,46 +80,40 @@ def as_records(x: Any, y: Any, name: str | None = None) -> Records:
     """Checks arrays. Labels may be strings, one-hot rows, or integers with gaps."""
     if y is None:
         raise SettingError("Labels are needed: pass y, or a tf.data set of (x, y) pairs.")
+    for which, values in (("x", x), ("y", y)):
+        if isinstance(values, np.ma.MaskedArray) and np.ma.is_masked(values):
+            raise SettingError(f"{which}{np.argwhere(values.mask)[0].tolist()} is masked.")
     shape: tuple[int, ...] = getattr(x, "shape", ())
     if len(shape) > 1:
         require_room(shape[0], int(np.prod(shape[1:])))
     try:
-        inputs = np.asarray(x, np.float32)
-    except (TypeError, ValueError) as error:
+        inputs = np.asarray(x)
+        if (
+            inputs.dtype.kind in "cmM"
+        ):  # A cast would drop imaginary parts, and count NaT as a date.
+            raise TypeError(f"it holds {inputs.dtype}")
+        with np.errstate(over="ignore"):
+            inputs = np.asarray(inputs, np.float32)
+    except (TypeError, ValueError, OverflowError) as error:
         raise SettingError(f"x must be one array of numbers: {error}") from None
     if inputs.ndim < 2 or not inputs.size:
         raise SettingError(f"x must hold one row for each record, not shape {inputs.shape}.")
-    if not np.isfinite([inputs.min(), inputs.max()]).all():
-        place = np.argwhere(~np.isfinite(inputs))[0]
-        raise SettingError(f"x{place.tolist()} is {inputs[tuple(place)]}, not a finite float32.")
-    classes, labels = _encode(np.asarray(y))
+    require_finite(inputs, "x")
+    classes, labels = encode(y)
     if len(labels) != len(inputs):
         raise SettingError(f"x has {len(inputs):,} records, but y has {len(labels):,} labels.")
-    if len(classes) < 2:
-        raise SettingError(f"All labels are {classes[0]!r}. An audit needs at least two classes.")
+    require_two_classes(classes)
     return Records(inputs, labels.astype(np.int32), classes, name=name)
 
 
-def _encode(labels: np.ndarray) -> tuple[tuple[Any, ...], np.ndarray]:
-    if labels.ndim == 2 and labels.shape[1] == 1:
-        labels = labels[:, 0]
-    if labels.ndim == 2 and labels.dtype.kind in "biuf":
-        one_hot = np.isin(labels, (0, 1)).all(1) & (labels.sum(1) == 1)
-        if not one_hot.all():
-            raise SettingError(f"y has rows, but row {np.argmin(one_hot)} is not one-hot.")
-        return tuple(range(labels.shape[1])), labels.argmax(1)
-    if labels.ndim != 1:
-        raise SettingError(f"y must hold one label for each record, not shape {labels.shape}.")
-    if labels.dtype.kind in "OS":
-        missing = [label is None or label != label for label in labels]
-        if any(missing):
-            raise SettingError(f"y[{missing.index(True)}] is missing.")
-        labels = np.array([v.decode() if isinstance(v, bytes) else v for v in labels.tolist()])
-    if labels.dtype.kind in "bf":
-        whole = np.isfinite(labels) & (np.floor(labels * 1.0) == labels)
-        if not whole.all():
-            row = np.argmin(whole)
-            raise SettingError(f"y[{row}] is {labels[row]}, but labels must be classes.")
-        labels = labels.astype(np.int64)
-    classes, encoded = np.unique(labels, return_inverse=True)
-    return tuple(classes.tolist()), encoded
+def require_finite(inputs: np.ndarray, name: str) -> None:
+    if not np.isfinite([inputs.min(), inputs.max()]).all():
+        place = np.argwhere(~np.isfinite(inputs))[0]
+        raise SettingError(
+            f"{name}{place.tolist()} is {inputs[tuple(place)]}, not a finite float32."
+        )
+
+
+def require_two_classes(classes: Sequence[object]) -> None:
+    if len(classes) < 2:
+        raise SettingError(f"All labels are {classes[0]!r}. An audit needs at least two classes.")

@@ -1,230 +1,219 @@
 """Delimited text as people save it. Whatever is ambiguous is refused, by line and column."""
 
+import array
 import collections
-import csv
-import dataclasses
 import itertools
 import pathlib
-import re
-import unicodedata
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple, NoReturn
 
 import numpy as np
 
-from tfaudit.data.records import did_you_mean
+from tfaudit.data import labels
+from tfaudit.data.cells import DecimalMarks, is_numeral, number, tidy, whole_numbers
+from tfaudit.data.delimited import Row, find_header, folded, read_rows
+from tfaudit.data.records import did_you_mean, require_room
 from tfaudit.errors import SettingError
 
-_DELIMITERS = ",;\t|"
-_HEADER_SEARCH = 50
-_MISSING = ("", "na", "n/a", "nan", "null", "#n/a", "?")
+_CHUNK_CELLS = 2**16  # As text, a cell takes some 60 bytes. Only this many are held at once.
 _ROW_NUMBER_NAMES = ("", "unnamed: 0")
-# 1,234: a thousand and more, or one and a bit?
-_GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
+_NEVER_A_CELL = ("label", "labels", "class", "target", "poisoned")
 
 
-def _name(text: str) -> str:
-    return " ".join(text.split()).casefold()
+class Body(NamedTuple):
+    """The records of a table. Record i has the label `classes[codes[i]]`."""
+
+    values: np.ndarray
+    classes: tuple[int | str, ...]
+    codes: np.ndarray
+    lines: Sequence[int]
 
 
-def _rows(path: pathlib.Path, delimiter: str) -> Iterator[tuple[int, tuple[str, ...]]]:
-    """Each row that is not blank, with its line number. Tuples spare the garbage collector."""
-    with path.open(encoding="utf-8-sig") as lines:
-        reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
-        yield from ((reader.line_num, tuple(row)) for row in reader if any(map(str.strip, row)))
-
-
-@dataclasses.dataclass(frozen=True)
 class Table:
-    """The cells under a header. `key` is the column by whose name the header was found."""
+    """A file with a header. `key` is the column of labels, by whose name the header was found."""
 
-    file: str
-    delimiter: str
-    header: list[str]
-    key: int
-    lines: list[int]
-    cells: np.ndarray
-
-    @classmethod
-    def read(cls, path: pathlib.Path, key_names: Sequence[str], hint: str) -> "Table":
-        try:
-            delimiter, skipped, header = _find_header(path, key_names, hint)
-            body = list(itertools.islice(_rows(path, delimiter), skipped + 1, None))
-        except UnicodeDecodeError:
-            raise SettingError(f'{path.name} is not UTF-8 text. Save it as "CSV UTF-8".') from None
-        except (OSError, csv.Error) as error:
-            raise SettingError(f"Cannot read {path.name}: {error}") from None
-        if not body:
-            raise SettingError(f"{path.name} has no rows under its header.")
-        while not header[-1].strip():  # Spreadsheets pad rows with empty cells.
-            header.pop()
-        for line, row in body:
-            if len(row) < len(header) or any(map(str.strip, row[len(header) :])):
-                raise SettingError(
-                    f"{path.name}, line {line} has {len(row)} cells, "
-                    f"but the header has {len(header)}."
-                )
-        cells = np.array([row[: len(header)] for _, row in body], object)
-        kept = [at for at, name in enumerate(header) if not _holds_no_data(name, cells[:, at])]
-        table = cls(
-            path.name,
-            delimiter,
-            [header[at].strip() for at in kept],
-            0,
-            [line for line, _ in body],
-            cells[:, kept],
-        )
-        return dataclasses.replace(table, key=table.column(*key_names))
+    def __init__(self, path: pathlib.Path, key_names: Sequence[str], hint: str) -> None:
+        self._path, self.file, self._hint = path, path.name, hint
+        self._delimiter, (self._header_line, names) = find_header(path, key_names, hint)
+        self.header = [name.strip() for name in names]
+        self.key = self.column(*key_names)
 
     def column(self, *names: str) -> int:
         """The one column that has one of these names, in any letter case."""
-        found = [at for at, name in enumerate(self.header) if _name(name) in map(_name, names)]
+        wanted = set(map(folded, names))
+        found = [at for at, name in enumerate(self.header) if folded(name) in wanted]
         if len(found) > 1:
             both = " and ".join(repr(self.header[at]) for at in found)
-            raise SettingError(f"{self.file} has the columns {both}, and only one can be meant.")
+            hint = f" {self._hint}" if len(names) > 1 else ""
+            raise SettingError(
+                f"{self.file} has the columns {both}, and only one can be meant.{hint}"
+            )
         if not found:
             raise SettingError(
                 f"{self.file} has no column {names[0]!r}.{did_you_mean(names[0], self.header)}"
             )
         return found[0]
 
-    def place(self, row: int, column: int) -> str:
-        return f"{self.file}, line {self.lines[row]}, column {self.header[column]!r}"
+    def place(self, line: int, column: int) -> str:
+        return f"{self.file}, line {line}, column {self.header[column][:40]!r}"
 
-    def features(self, ignored: Sequence[str]) -> np.ndarray:
-        """All columns but the key and the ignored ones, as numbers."""
-        left_out = {self.key, *map(self.column, ignored)}
+    def features(self, ignored: Sequence[str]) -> list[int]:
+        """All columns but the key, the ignored ones, and those that only number the rows."""
+        left_out = {self.key, *map(self.column, ignored), *self._without_data()}
         columns = [at for at in range(len(self.header)) if at not in left_out]
-        remedy = " No cell of that column is a number: encode it, or name it in ignore_columns."
-        for at in columns:
-            if not any(map(_is_numeral, self.cells[:, at])):
-                self._refuse(0, at, remedy)
-        return self.numbers(columns)
-
-    def numbers(self, columns: list[int], finite: bool = True) -> np.ndarray:
         if not columns:
             raise SettingError(f"{self.file} has no column besides {self.header[self.key]!r}.")
-        cells = self.cells[:, columns]
-        if self._has_decimal_commas(columns):
-            cells = np.frompyfunc(lambda cell: cell.replace(",", "."), 1, 1)(cells)
+        return columns
+
+    def read(self, columns: list[int], dtype: type[np.floating], finite: bool = True) -> Body:
+        """These columns as numbers, and the labels. Every row is read, or the file refused."""
+        self._require_header(columns)
+        marks = DecimalMarks(self._delimiter)
+        values, codes, lines = bytearray(), array.array("i"), array.array("i")
+        spellings: dict[str, int] = {}
+        rows = self._records()
+        while chunk := list(itertools.islice(rows, _CHUNK_CELLS // len(self.header) + 1)):
+            require_room(len(lines) + len(chunk), len(columns))
+            values += self._numbers(chunk, columns, marks, finite).astype(dtype).tobytes()
+            codes.extend(spellings.setdefault(r.cells[self.key], len(spellings)) for r in chunk)
+            lines.extend(row.line for row in chunk)
+            last = chunk[-1]
+        if not lines:
+            raise SettingError(f"{self.file} has no rows under its header.")
+        marks.require_proof()
+        body = Body(
+            np.frombuffer(values, dtype).reshape(len(lines), -1),
+            *self._classes(list(spellings), np.asarray(codes), lines),
+            lines,
+        )
+        self._require_no_totals(body, last)
+        return body
+
+    def _rows(self) -> Iterator[Row]:
+        return read_rows(self._path, self._delimiter, max(len(self.header), 2))
+
+    def _records(self) -> Iterator[Row]:
+        width = len(self.header)
+        for row in self._rows():
+            if row.line > self._header_line:
+                if len(row.cells) < width or any(map(str.strip, row.cells[width:])):
+                    raise SettingError(
+                        f"{self.file}, line {row.line} has {len(row.cells)} cells, "
+                        f"but the header has {width}."
+                    )
+                yield row
+
+    def _without_data(self) -> list[int]:
+        """Columns without a name that are empty, or that number the rows as pandas and R do."""
+        names = map(folded, self.header)
+        seen = {at: array.array("q") for at, name in enumerate(names) if name in _ROW_NUMBER_NAMES}
+        for row in self._records() if seen else ():
+            for at in list(seen):
+                cell = row.cells[at].strip()
+                if not cell or (cell.isdecimal() and len(cell) < 19):
+                    seen[at].append(int(cell or -1))
+                else:
+                    del seen[at]
+        return [
+            at
+            for at, found in seen.items()
+            if max(found, default=-1) < 0
+            or (min(found) >= 0 and len(np.unique(found)) == len(found))
+        ]
+
+    def _require_header(self, columns: list[int]) -> None:
+        """Titles may stand above the header. A record may not, and may not stand in for it."""
+
+        def is_record(cells: list[str]) -> bool:
+            if len(cells) < len(self.header) or not cells[self.key].strip():
+                return False
+            read = [cells[at] for at in columns if not labels.is_missing(cells[at])]
+            return bool(read) and all(map(is_numeral, read))
+
+        key = folded(self.header[self.key])
+        if key not in _NEVER_A_CELL and is_record(self.header):
+            # Columns may be named by position, by year or by wavelength. Those run one way.
+            steps = np.diff([number(self.header[at]) or 0 for at in columns])
+            if not (len(steps) and (all(steps > 0) or all(steps < 0))):
+                self._refuse_header()
+        for row in itertools.takewhile(lambda row: row.line < self._header_line, self._rows()):
+            if is_record(row.cells):
+                raise SettingError(
+                    f"{self.file}, line {row.line} holds a record above the row that names "
+                    f"{self.header[self.key]!r}. Put a header on top. {self._hint}"
+                )
+
+    def _refuse_header(self) -> NoReturn:
+        raise SettingError(
+            f"{self.file} seems to have no header: line {self._header_line}, in which "
+            f"{self.header[self.key]!r} stands, looks like a record. Put a header on top, in "
+            "which the column of labels is called label."
+        )
+
+    def _numbers(
+        self, chunk: list[Row], columns: list[int], marks: DecimalMarks, finite: bool
+    ) -> np.ndarray:
+        cells = [row.cells[at] for row in chunk for at in columns]
+
+        def place(index: int) -> str:
+            return self.place(chunk[index // len(columns)].line, columns[index % len(columns)])
+
+        marks.observe(cells, place)
         try:
-            values = cells.astype(float)
+            values = np.fromiter(map(number if "_" in "".join(cells) else float, cells), float)
         except ValueError:
-            values = np.frompyfunc(_number, 1, 1)(cells)
-            for row, at in np.argwhere(np.equal(values, None))[:1]:  # type: ignore[call-overload]
-                self._refuse(row, columns[at])
-            values = values.astype(float)
-        if finite:
-            for row, at in np.argwhere(~(np.abs(values) <= np.finfo(np.float32).max))[:1]:
-                self._refuse(row, columns[at])
+            values = np.array(list(map(number, cells)), float)
+        for index in np.flatnonzero(~(np.abs(values) <= np.finfo(np.float32).max)).tolist():
+            cell = cells[index].strip()
+            if finite or number(cell) is None:
+                problem = f"holds {cell[:40]!r}, which is not a finite number."
+                problem = "is missing." if labels.is_missing(cell) and "#" not in cell else problem
+                if finite and not any(map(is_numeral, cells[index % len(columns) :: len(columns)])):
+                    problem += (
+                        " If the column is no number, encode it or name it in ignore_columns."
+                    )
+                raise SettingError(f"{place(index)} {problem}")
         return values
 
-    def labels(self, column: int) -> np.ndarray:
-        """Whole numbers if all are, and else text."""
-        cells = self.cells[:, column]
-        tidy = {cell: " ".join(unicodedata.normalize("NFKC", cell).split()) for cell in set(cells)}
-        names = [tidy[cell] for cell in cells]
-        numbers = {name: _number(name.replace(",", ".")) for name in dict.fromkeys(names)}
-        for name in numbers:
-            if name.lower() in _MISSING:
-                self._refuse(names.index(name), column)
-        if None not in numbers.values():
-            for name, number in numbers.items():
-                if not float(number or 0).is_integer():
-                    place = self.place(names.index(name), column)
-                    raise SettingError(f"{place} is {name}, but labels must be classes.")
-            return np.array([numbers[name] for name in names]).astype(np.int64)
-        spellings: dict[str, str] = {}
-        for name in numbers:
-            other = spellings.setdefault(name.casefold().rstrip("."), name)
-            if name == self.header[column] or other != name:
-                raise SettingError(
-                    f"{self.place(names.index(name), column)} is {name!r}, and elsewhere stands "
-                    f"{other!r}. Is it a class of its own?"
-                )
-        return np.array(names)
+    def _classes(
+        self, spellings: list[str], codes: np.ndarray, lines: Sequence[int]
+    ) -> tuple[tuple[int | str, ...], np.ndarray]:
+        """Whole numbers if all labels are, and else text."""
+        names = list(map(tidy, spellings))
 
-    def _refuse(self, row: int, column: int, remedy: str = "") -> None:
-        cell = self.cells[row, column].strip()
-        problem = f"holds {cell[:40]!r}, which is not a finite number"
-        problem = "is missing" if cell.lower() in _MISSING else problem
-        raise SettingError(f"{self.place(row, column)} {problem}.{remedy}")
+        def place(index: int) -> str:
+            return self.place(lines[int(np.argmax(codes == index))], self.key)
 
-    def _has_decimal_commas(self, columns: list[int]) -> bool:
-        """Whether commas are decimal marks. One file has one mark, and some cell must prove it."""
-        cells = self.cells[:, columns].ravel()
-        everything = "".join(cells)
-        if "," not in everything and (self.delimiter != ";" or "." not in everything):
-            return False
-        marked: dict[str, list[int]] = collections.defaultdict(list)
-        for at, cell in enumerate(cells):
-            for mark in ",.":
-                if mark in cell and _is_numeral(cell):
-                    marked[mark].append(at)
-        if not marked:
-            return False
-        rarer = min(marked.values(), key=len)
-        if len(marked) > 1 or all(_GROUPED.fullmatch(cells[at].strip()) for at in rarer):
-            row, at = divmod(rarer[0], len(columns))
-            raise SettingError(
-                f"{self.place(row, columns[at])} holds {cells[rarer[0]]!r}, which is ambiguous. "
-                "Use one decimal mark throughout, and no thousands separators."
+        for index, spelling in enumerate(spellings):
+            if spelling.strip().count("\n") and self._delimiter in spelling:
+                raise SettingError(f"{place(index)} spans several lines. Is a quote left open?")
+        found: Sequence[int | str] | None = whole_numbers(names, place, self._delimiter)
+        counts: collections.Counter[str] = collections.Counter()
+        for name, count in zip(names, np.bincount(codes).tolist(), strict=True):
+            counts[name] += count
+        by_position = self.header == list(map(str, range(max(len(self.header), 3))))
+        if (own := tidy(self.header[self.key])) in counts and not by_position:
+            if any(map(is_numeral, self.header)):
+                self._refuse_header()
+            raise SettingError(f"{place(names.index(own))} repeats the header.")
+        if found is None:
+            labels.require_classes(counts, lambda name: place(names.index(name)))
+            found = names
+        classes, renumber = np.unique(np.array(found, object), return_inverse=True)
+        return tuple(classes.tolist()), renumber.astype(np.int32)[codes]
+
+    def _require_no_totals(self, body: Body, last: Row) -> None:
+        """The last row may say that it is a total, or show it by its numbers."""
+        others, final = body.values[:-1], body.values[-1]
+        said = any(labels.TOTAL.fullmatch(cell.strip(" :")) for cell in last.cells)
+        with np.errstate(all="ignore"):
+            shown = (
+                len(others) > 3
+                and np.allclose(others.sum(0, float), final, rtol=1e-3)
+                and np.any(final > 1.5 * np.maximum(others.max(0), -others.min(0)))
             )
-        return "," in marked
-
-
-def _number(cell: str) -> float | None:
-    try:
-        return float(cell.replace("\N{MINUS SIGN}", "-"))
-    except ValueError:
-        return {"true": 1.0, "false": 0.0}.get(cell.strip().lower())
-
-
-def _is_numeral(cell: str) -> bool:
-    """Whether it is a number under some reading of its commas and points."""
-    return _number(cell.replace(",", "").replace(".", "")) is not None
-
-
-def _holds_no_data(name: str, cells: np.ndarray) -> bool:
-    """A column without a name that is empty, or that numbers the rows as pandas and R do."""
-    if _name(name) not in _ROW_NUMBER_NAMES:
-        return False
-    values = [cell.strip() for cell in cells]
-    return not any(values) or (all(map(str.isdigit, values)) and len(set(values)) == len(values))
-
-
-def _find_header(
-    path: pathlib.Path, key_names: Sequence[str], hint: str
-) -> tuple[str, int, list[str]]:
-    """The delimiter, and the widest of the first rows that names the key column."""
-    file = path.name
-    tops = [
-        (delimiter, at, list(row))
-        for delimiter in _DELIMITERS
-        for at, (_, row) in enumerate(itertools.islice(_rows(path, delimiter), _HEADER_SEARCH))
-    ]
-    wanted = set(map(_name, key_names))
-
-    def width(top: tuple[str, int, list[str]]) -> int:
-        return sum(bool(cell.strip()) for cell in top[2])
-
-    named = [top for top in tops if wanted & set(map(_name, top[2]))]
-    if not named:
-        columns = max(tops, key=width)[2] if tops else []
-        shown = [*columns[:4], "…", *columns[-4:]] if len(columns) > 9 else columns
-        listed = ", ".join(name.strip()[:30] for name in shown)
-        suggestion = did_you_mean(key_names[0], columns)
-        raise SettingError(
-            f"{file} has no column {key_names[0]!r}; its columns are: {listed or 'none'}."
-            f"{suggestion} {hint}"
-        )
-    delimiter, at, header = max(named, key=width)
-    for other in tops:  # Titles may stand above the header, but records may not.
-        numbers = sum(_number(cell.replace(",", ".")) is not None for cell in other[2])
-        if (
-            other[0] == delimiter
-            and other[1] < at
-            and numbers
-            and numbers >= width((delimiter, at, header)) - 1 > 1
-        ):
-            raise SettingError(f"{file} has records above the row that names {key_names[0]!r}.")
-    return delimiter, at, header
+        alone = body.codes[-1] not in body.codes[:-1]
+        if (said and shown) or (alone and (said or shown)):
+            raise SettingError(
+                f"{self.file}, line {last.line} looks like a row of totals. Remove it."
+            )
