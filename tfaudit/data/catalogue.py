@@ -9,12 +9,21 @@ from typing import Any
 
 import numpy as np
 
-from tfaudit.data.records import Records, did_you_mean, find_classes, require_enough, require_room
+from tfaudit.data.records import (
+    MAX_VALUES,
+    Records,
+    did_you_mean,
+    find_classes,
+    require_enough,
+    require_finite,
+    require_room,
+)
 from tfaudit.errors import SettingError
 
 DEFAULT_SIZE = 6000  # The paper's. A bound depends on the sampling rate, not on the size as such.
 _IMAGE_SIDE = 32  # For sets whose images vary in size.
 _WORD_BUCKETS = 1024
+_BATCH_VALUES = 2**22  # tf.data sets aside a whole batch, however few records come.
 
 
 def load_digits(classes: Sequence[Any] | None, size: int | None) -> Records:
@@ -39,22 +48,40 @@ def load_tfds(
     names = features[label].names
     chosen = find_classes(names, classes)
     splits = builder.info.splits
-    dataset = builder.as_dataset(
-        "train" if "train" in splits else next(iter(splits)), decoders=_undecoded(features, inputs)
-    )
-    dataset = dataset.filter(lambda row: tf.reduce_any(tf.cast(row[label], tf.int32) == chosen))
-    if size is not None:
-        require_enough(size, splits.total_num_examples)
+    require_enough(size, splits.total_num_examples)
+    split = "train" if "train" in splits else next(iter(splits))
     limit = size or DEFAULT_SIZE
-    dataset = dataset.take(limit).map(
+    rows = _rows(builder, split, _undecoded(features, inputs))
+    rows = rows.filter(lambda row: tf.reduce_any(tf.cast(row[label], tf.int32) == chosen))
+    dataset = rows.take(limit).map(
         lambda row: (_as_input(name, features[inputs], row[inputs]), row[label]), tf.data.AUTOTUNE
     )
-    require_room(limit, math.prod(dataset.element_spec[0].shape))
-    batches = list(dataset.batch(1024).as_numpy_iterator())
+    values = math.prod(dataset.element_spec[0].shape)
+    try:
+        if limit * values > MAX_VALUES:  # There may be fewer records. Count them, undecoded.
+            require_room(int(rows.take(limit).reduce(0, lambda count, _: count + 1)), values)
+        batches = list(dataset.batch(min(_BATCH_VALUES // values + 1, 1024)).as_numpy_iterator())
+    except tf.errors.OpError as error:
+        raise SettingError(f"Cannot read {name} in {builder.data_dir}: {error.message}") from None
     if not batches:
         raise SettingError(f"{name} has no labelled record of these classes.")
     x, y = (np.concatenate(parts) for parts in zip(*batches, strict=True))
+    require_finite(x, f"In {name}, x")
     return Records(x, y.astype(np.int32), tuple(names), True, name).select(classes, size)
+
+
+def _rows(builder: Any, split: str, decoders: dict[str, Any]) -> Any:
+    """The split as a tf.data set, which TFDS does not offer for files in array_record."""
+    import tensorflow as tf
+    import tensorflow_datasets as tfds
+
+    if builder.info.file_format != tfds.core.FileFormat.ARRAY_RECORD:
+        return builder.as_dataset(split, decoders=decoders)
+    raw = tfds.decode.DeserializeMethod.RAW_BYTES
+    source = builder.as_data_source(split, deserialize_method=raw)
+    return tf.data.Dataset.from_generator(
+        lambda: iter(source), output_signature=tf.TensorSpec((), tf.string)
+    ).map(lambda row: builder.info.features.deserialize_example(row, decoders=decoders))
 
 
 def is_prepared(name: str, data_dir: str | None = None) -> bool:
