@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import importlib
+import io
 import logging
 import os
 import shlex
@@ -24,6 +25,12 @@ def run(
     module: str, about: str | None, values: flags.FlagValues, work: Callable[[str], Any]
 ) -> NoReturn:
     """Parses the flags, and prints what `work(command)` returns."""
+    for stream in (
+        sys.stdout,
+        sys.stderr,
+    ):  # Many encodings lack ε, and a path may be any bytes.
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding="utf-8", errors="backslashreplace")
     if {"-h", "--help", "-help", "--helpfull"} & set(sys.argv[1:]):
         print(_help(module, about, values))
         sys.exit(0)
@@ -79,9 +86,28 @@ def default_folder(label: str, files: list[str], *identity: Any) -> str:
 
 
 def import_tensorflow_quietly() -> None:
-    """Its native libraries print before any log level applies, so catch the stream itself."""
-    with _captured_stderr():
+    """With Keras on it, whichever backend is set, and leaving GPU memory for the workers."""
+    from tfaudit.trials import placement
+
+    placement.share_gpu_memory()
+    # Its native libraries print before any log level applies, so catch the stream itself.
+    with _captured_stderr(), _tensorflow_backend():
         importlib.import_module("tensorflow").config.list_physical_devices()
+        importlib.import_module("keras")
+
+
+@contextlib.contextmanager
+def _tensorflow_backend() -> Iterator[None]:
+    """Keras reads it once. A trainer that takes arrays inherits the user's own choice."""
+    chosen = os.environ.get("KERAS_BACKEND")
+    os.environ["KERAS_BACKEND"] = "tensorflow"
+    try:
+        yield
+    finally:
+        if chosen is None:
+            del os.environ["KERAS_BACKEND"]
+        else:
+            os.environ["KERAS_BACKEND"] = chosen
 
 
 @contextlib.contextmanager

@@ -17,6 +17,11 @@ _WORKER_BYTES = 2**30
 _WORTH_STARTING_WORKERS = 20.0  # Seconds of training. Each has to import TensorFlow.
 
 
+def share_gpu_memory() -> None:
+    """Call before a model is built: TensorFlow would take nearly all of it from the workers."""
+    os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
+
+
 def open_pool(
     subject: Subject,
     config: DPConfig,
@@ -32,6 +37,8 @@ def open_pool(
     # XLA leaves half of an AVX-512 unit idle unless told. Drawing noise takes twice as long then.
     flags = f"--xla_cpu_prefer_vector_width=512 {os.environ.get('XLA_FLAGS', '')}"
     environment = {"XLA_FLAGS": flags} if built_in else {}
+    if subject.build_model is None:  # The trainer builds its own model, on its own backend.
+        environment["KERAS_BACKEND"] = os.environ.get("KERAS_BACKEND", "")
     if ray_address:
         return Cluster(setup, ray_address, pools.worker_environment(threads=1) | environment)
     if workers is None:
@@ -58,11 +65,8 @@ def _default_workers(subject: Subject, config: DPConfig, models: int) -> int:
         workers = 1 if has_gpu() else workers
     if subject.trainer is not None:
         return workers
-    return (
-        workers
-        if workers > 1 and models * _seconds(subject, config) > _WORTH_STARTING_WORKERS
-        else 0
-    )
+    pays = workers > 1 and models * _seconds(subject, config) > _WORTH_STARTING_WORKERS
+    return workers if pays and pools.can_start_workers() else 0
 
 
 def _seconds(subject: Subject, config: DPConfig) -> float:

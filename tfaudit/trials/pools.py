@@ -3,6 +3,7 @@
 import contextlib
 import io
 import marshal
+import math
 import os
 import selectors
 import shutil
@@ -25,7 +26,8 @@ Setup = Callable[[], Callable[[Any], Any]]
 """Runs once in each worker, and returns the function that does one job."""
 
 _RESTART_GROWTH = 400e6
-NO_TIMEOUT = 20 * 24 * 3600.0  # About the longest wait that poll(2) takes.
+NO_TIMEOUT = math.inf
+_LONGEST_WAIT = 3600.0  # Of one call: poll(2) refuses to wait for weeks.
 _LOG_TAIL = 12_000
 _FIRST_TIMEOUT = 3600.0
 _LEAST_TIMEOUT = 120.0
@@ -56,6 +58,11 @@ class InProcess:
         self._run = None
 
 
+def can_start_workers() -> bool:
+    """They need process groups, inherited pipes and signals, which Windows lacks."""
+    return sys.platform != "win32"
+
+
 def usable_cores() -> int:
     import joblib
 
@@ -74,6 +81,8 @@ def worker_environment(threads: int) -> dict[str, str]:
         **dict.fromkeys(names, str(threads)),
         "TF_CPP_MIN_LOG_LEVEL": "3",
         "TF_FORCE_GPU_ALLOW_GROWTH": "true",
+        "KERAS_BACKEND": "tensorflow",
+        "PYTHONIOENCODING": "utf-8:backslashreplace",  # As its log is read.
     }
 
 
@@ -194,6 +203,11 @@ class Workers:
         timeout: float | None = None,
         environment: dict[str, str] | None = None,
     ) -> None:
+        if not can_start_workers():
+            raise SettingError(
+                "A trainer of your own, the checker and workers above 0 need worker processes, "
+                "which do not run on Windows. Use WSL, or the built-in engine without workers."
+            )
         self.size = size
         self._python = find_interpreter(python) if python else sys.executable
         self._environment = worker_environment(max(usable_cores() // size, 1)) | (environment or {})
@@ -232,7 +246,8 @@ class Workers:
     def _collect(self, busy: selectors.BaseSelector) -> Iterator[tuple[Any, Any]]:
         oldest = min((key.data for key in busy.get_map().values()), key=lambda w: w.busy_since)
         timeout = self._allowance(oldest)
-        ready = busy.select(max(oldest.busy_since + timeout - time.monotonic(), 0))
+        left = oldest.busy_since + timeout - time.monotonic()
+        ready = busy.select(min(max(left, 0), _LONGEST_WAIT))
         late = time.monotonic() - oldest.busy_since >= timeout
         if late and oldest not in [key.data for key, _ in ready]:
             raise oldest.hung(timeout)
