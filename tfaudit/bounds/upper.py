@@ -15,6 +15,7 @@ from tfaudit.errors import SettingError, require_choice, require_number
 
 NOISE_RANGE = (0.05, 10_000.0)
 _MOST_MECHANISMS = 64
+_TINY_RATE = 1e-3  # Below it, a fine grid takes dp-accounting a second for each figure.
 
 
 class Spend(NamedTuple):
@@ -38,7 +39,8 @@ def loss_distribution(spends: tuple[Spend, ...], neighbours: str) -> Any:
 
     Its δ is off by about 1e-16 for each step, either way. A guarantee needs `epsilon_spent`.
     """
-    width, parts = max(map(_grid_width, spends)), []
+    widths = [_grid_width(spend, 8 if spend.rate < _TINY_RATE else 40) for spend in spends]
+    width, parts = max(widths), []
     for rate, noise_multiplier, repeats in map(_closed_form, spends):
         step = _one_step(rate, noise_multiplier, neighbours, width)
         parts.append(step if rate == 1 else step.self_compose(repeats))
@@ -66,11 +68,11 @@ def _one_step(rate: float, noise_multiplier: float, neighbours: str, width: floa
     )
 
 
-def _grid_width(spend: Spend) -> float:
-    """A fortieth of one step's privacy loss. Any width is pessimistic; this one is also quick."""
+def _grid_width(spend: Spend, parts: int = 40) -> float:
+    """A part of one step's privacy loss. Any width is pessimistic; this one is also quick."""
     shift = (math.sqrt(spend.repeats) if spend.rate == 1 else 1) / spend.noise_multiplier
     typical = min(spend.rate * math.sqrt(math.expm1(min(shift**2, 50))), shift / 10)
-    return max(typical / 40, shift * (10 + shift) / 200_000)
+    return max(typical / parts, shift * (10 + shift) / 200_000)
 
 
 def epsilon_spent(spends: Iterable[Spend], delta: float, neighbours: str = "add") -> float:
@@ -170,7 +172,9 @@ def noise_for(
         )
     # A stored audit is known by every digit of its noise. So dp-accounting's figure leads the
     # search wherever it is quick and accurate, and ours has the last word.
-    ordinary = spend.rate >= 1e-3 and 0 < spend.repeats <= min(1e5, 1e12 * delta) and epsilon <= 500
+    ordinary = (
+        spend.rate >= _TINY_RATE and 0 < spend.repeats <= min(1e5, 1e12 * delta) and epsilon <= 500
+    )
     found = least_noise(library_excess if ordinary and not spent else excess)
     return _raised_until_met(excess, found, NOISE_RANGE[1])
 
