@@ -2,22 +2,20 @@
 
 import functools
 
+import keras
 import numpy as np
 import tensorflow as tf
 
 import tfaudit
 
 
-def own_fit(model, loss, x, y, config):
-    import keras
-
-    private = tfaudit.make_private(model)
-    sgd = keras.optimizers.SGD(config.learning_rate)
-    private.compile(tfaudit.DPOptimizer(sgd, config.l2_norm_clip, config.noise_multiplier), loss)
+def own_fit(model, loss, x, y, config, optimizer=keras.optimizers.SGD):
+    private, inner = tfaudit.make_private(model), optimizer(config.learning_rate)
+    private.compile(tfaudit.DPOptimizer(inner, config.l2_norm_clip, config.noise_multiplier), loss)
     private.fit(x, y, config.batch_size, config.epochs, verbose=0, sampling=config.sampling)
 
 
-def _batches(count, config, fault, rng):
+def batches(count, config, fault, rng):
     size, per_epoch = config.batch_size, -(-count // config.batch_size)
     if fault == "seeded sampler":
         rng = np.random.default_rng(0)
@@ -36,7 +34,7 @@ def _batches(count, config, fault, rng):
                 )
 
 
-def _clipped_sum(parts, model, x, clip, fault):
+def clipped_sum(parts, layers, x, clip, fault):
     """`parts` holds one [examples, size] matrix for each variable."""
     gradients = np.hstack(parts)
 
@@ -45,7 +43,7 @@ def _clipped_sum(parts, model, x, clip, fault):
         scaled = rows * np.minimum(1, bound / np.maximum(norms, 1e-30))[:, None]
         return scaled if fault == "overflow" else np.where(np.isfinite(norms)[:, None], scaled, 0)
 
-    kinds = [type(layer).__name__ for layer in model.layers]
+    kinds = [type(layer).__name__ for layer in layers]
     if fault == "no clipping":
         return gradients.sum(0)
     if fault == "clip after averaging":
@@ -58,9 +56,8 @@ def _clipped_sum(parts, model, x, clip, fault):
         groups = np.array_split(gradients, -(-len(x) // 4))
         return sum(clipped(group.mean(0)[None])[0] * len(group) for group in groups)
     if fault == "bias outside the norm":
-        kernels = [
-            p for p, v in zip(parts, model.trainable_variables, strict=True) if v.name != "bias"
-        ]
+        variables = [variable for layer in layers for variable in layer.trainable_variables]
+        kernels = [p for p, v in zip(parts, variables, strict=True) if v.name != "bias"]
         return clipped(gradients, norms=np.linalg.norm(np.hstack(kernels), axis=1)).sum(0)
     if (
         x.ndim == 3
@@ -73,7 +70,7 @@ def _clipped_sum(parts, model, x, clip, fault):
     return clipped(gradients, 1.0 if fault == "clip ignored" else clip).sum(0)
 
 
-def _noise(sizes, config, fault, rng, step):
+def noise(sizes, config, fault, rng, step):
     clip, size = config.l2_norm_clip, sum(sizes)
     factors = {
         "no noise": 0,
@@ -99,6 +96,10 @@ def _noise(sizes, config, fault, rng, step):
     return draw * config.noise_multiplier * clip * factors.get(fault, 1)
 
 
+def divisor(drawn, config, fault):
+    return {"drawn divisor": max(drawn, 1), "no divisor": 1}.get(fault, config.batch_size)
+
+
 def plain(model, loss, x, y, config, fault=None):
     variables, rng = model.trainable_variables, np.random.default_rng(config.seed)
     sizes = [int(np.prod(v.shape)) for v in variables]
@@ -118,14 +119,14 @@ def plain(model, loss, x, y, config, fault=None):
     def per_example(xs, ys):
         return tf.map_fn(one, (xs, ys), fn_output_signature=[tf.float32] * len(sizes))
 
-    for step, rows in enumerate(_batches(len(x), config, fault, rng)):
+    for step, rows in enumerate(batches(len(x), config, fault, rng)):
         if fault == "skips empty" and not len(rows):
             continue
-        total = _noise(sizes, config, fault, rng, step)
+        total = noise(sizes, config, fault, rng, step)
         if len(rows):
             parts = [part.numpy().astype(float) for part in per_example(x[rows], y[rows])]
             with np.errstate(invalid="ignore"):
-                total += _clipped_sum(parts, model, x[rows], config.l2_norm_clip, fault)
+                total += clipped_sum(parts, model.layers, x[rows], config.l2_norm_clip, fault)
         if fault in ("regularizer", "batch statistics") and len(rows):
             with tf.GradientTape() as tape:
                 model(x[rows], training=True)
@@ -136,11 +137,9 @@ def plain(model, loss, x, y, config, fault=None):
             total += (
                 np.concatenate([np.ravel(g) for g in extra]) * len(rows) * (fault == "regularizer")
             )
-        divisor = {"drawn divisor": max(len(rows), 1), "no divisor": 1}.get(
-            fault, config.batch_size
-        )
+        total /= divisor(len(rows), config, fault)
         for variable, part in zip(variables, np.split(total, np.cumsum(sizes)), strict=False):
-            variable.assign_sub((config.learning_rate * part / divisor).reshape(variable.shape))
+            variable.assign_sub((config.learning_rate * part).reshape(variable.shape))
 
 
 def with_fault(fault):

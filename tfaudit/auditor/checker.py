@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-from tfaudit.auditor.probes import clipping, leaks, noise, sampling
+from tfaudit.auditor.probes import clipping, leaks, noise, sampling, step
 from tfaudit.auditor.probes.gauge import Finding, Gauge, NotRunError, Reading
 from tfaudit.auditor.result import NO_VIOLATION, VIOLATION, versions
 from tfaudit.errors import TrainerError
@@ -13,7 +13,7 @@ INCONCLUSIVE = "inconclusive"
 
 # In order: a probe may rest on earlier ones.
 PROBES: dict[str, Callable[[Gauge], Reading]] = {
-    "step size": clipping.step_size,
+    "step size": step.step_size,
     "clipping": clipping.clipping,
     "divisor": sampling.divisor,
     "sampler": sampling.sampler,
@@ -61,6 +61,14 @@ class Check:
         return INCONCLUSIVE if set(_ESSENTIAL) & set(self.not_run) else NO_VIOLATION
 
     @property
+    def reason(self) -> str:
+        """Why an inconclusive check is so: the first probe that did not run holds up the others."""
+        if self.verdict != INCONCLUSIVE:
+            return ""
+        first = next(line for line in self.measurements if line.status == "not run")
+        return f"the {first.probe} probe did not run, since {first.measured}"
+
+    @property
     def passed(self) -> bool:
         """Nothing was found, and the clipping, the sampler and the noise were all measured."""
         return self.verdict == NO_VIOLATION and not self.findings
@@ -87,7 +95,7 @@ def run_probes(gauge: Gauge) -> Check:
             findings.append(Finding(name, cause, evidence, bool(leak)))
         status = "ok" if cause is None else "leak" if leak else "differs"
         measurements.append(Measurement(name, status, claimed, measured))
-    if tracebacks and not gauge.passed and not findings:
+    if tracebacks and not gauge.has_trained:
         raise TrainerError(
             f"The trainer raised an error on every probe. The first:\n{tracebacks[0].rstrip()}"
         )

@@ -25,6 +25,7 @@ class ProbeJob(NamedTuple):
     y: np.ndarray
     config: DPConfig
     entropy: tuple[int, ...]
+    compiled_mean: bool = False
 
 
 class Moved(NamedTuple):
@@ -50,8 +51,8 @@ def _build(kind: str, shape: tuple[int, ...]) -> Any:
         layer = dense()
         return layers.Add()([layer(x[:, use]) for use in range(shape[0])])
 
-    # L1 on a positive output is linear too.
-    penalized = {"activity_regularizer": keras.regularizers.L1(1.0), "kernel_initializer": "ones"}
+    # Like all others its weights start at 0, where no weight decay moves them.
+    penalized = {"activity_regularizer": keras.regularizers.L1(1.0), "activation": "softplus"}
     kinds = {
         "linear": lambda x: dense()(x),
         "halves": halves,
@@ -82,6 +83,7 @@ class Prober:
 
     def __call__(self, job: ProbeJob) -> Moved:
         model = _build(job.model, job.x.shape[1:])
+        self._loss.compiled_mean = job.compiled_mean
         groups = list(model.trainable_weights), list(model.non_trainable_weights)
         before = [[weight.numpy() for weight in group] for group in groups]
         try:
@@ -97,4 +99,9 @@ class Prober:
             [(weight.numpy().astype(float) - start).ravel() for weight, start in zip(*pair)]
             for pair in zip(groups, before)
         )
+        if not self._loss.was_called and any(weight.any() for weight in trainable):
+            raise TrainerError(
+                "The trainer never called the loss that it was given. Probes bring their own: "
+                "take each example's gradient of loss(labels, outputs)."
+            )
         return Moved(trainable, other)

@@ -1,49 +1,13 @@
-"""Probes of the step's size, and of how far one record can move it."""
+"""Probes of how far one record can move a step."""
 
 from collections.abc import Callable
 
 import numpy as np
 
+from tfaudit.auditor.probes.controls import require_proportional, witness
 from tfaudit.auditor.probes.gauge import BATCH, CLIP, TOLERANCE, Gauge, Reading, near, require_faint
-from tfaudit.errors import TrainerError
 
-SHORT = 0.02  # In clip norms. Even a whole batch of such gradients needs no clipping.
 _LONG = 100.0
-
-
-def step_size(gauge: Gauge) -> Reading:
-    """Gradients too short to clip show the learning rate and the divisor alone."""
-    lengths = SHORT * np.linspace(1, 2, BATCH)
-    x = np.eye(BATCH, 2 * BATCH) * lengths[:, None] * CLIP
-    total = gauge.total("linear", x)
-    if not total.any():
-        raise TrainerError("The trainer left the model unchanged. It must train it in place.")
-    require_faint(total[BATCH:], TOLERANCE * np.abs(total[:BATCH]).mean())
-    factors, claimed = total[:BATCH] / lengths, "each short gradient × rate / batch size"
-    typical = float(np.median(factors))
-    if not near(factors, typical, 2 * TOLERANCE):
-        measured = f"from {factors.min():.3g} to {factors.max():.3g} times that"
-        if np.abs(factors).min() < TOLERANCE * np.abs(factors).max():
-            cause = "A full batch misses records: they are dropped, or drawn with replacement."
-            return Reading(claimed, measured, cause)
-        cause = (
-            "Short gradients are rescaled: they are normalized, or clipped far below the clip norm."
-        )
-        return Reading(claimed, measured, cause, leak=False)
-    three = float(np.median(gauge.total("linear", x, epochs=3)[:BATCH] / lengths))
-    if not near(three, 3 * typical):
-        cause = (
-            "It takes another number of steps, or is not plain SGD: momentum, decay or a schedule."
-        )
-        measured = f"{typical:.3g} and {three:.3g} steps' worth"
-        return Reading("1 step in 1 epoch, and 3 in 3", measured, cause, leak=False)
-    gauge.scale = gauge.kept["scale"] = typical
-    if not near(typical, 1):
-        cause = "The divisor or the learning rate is not as claimed."
-        if near(typical, BATCH):
-            cause = "The sum is not divided by the batch size."
-        return Reading(claimed, f"{typical:.3g} times that", cause, leak=False)
-    return Reading(claimed, f"{typical:.4f} times that")
 
 
 def clipping(gauge: Gauge) -> Reading:
@@ -66,6 +30,8 @@ def clipping(gauge: Gauge) -> Reading:
     claimed, measured = f"a record adds at most C = {CLIP}", f"at most {norms.max() * CLIP:.4g}"
     if near(norms, np.minimum(lengths, 1), 2 * TOLERANCE):
         return Reading(claimed, measured)
+    if norms.max() <= 1 + TOLERANCE:
+        require_proportional(gauge)
     factors, longest = norms / lengths, [norms[shape == kind][-1] for kind in range(3)]
     if near(factors, 1):
         return Reading(claimed, measured, "There is no clipping: a gradient of any length passes.")
@@ -74,7 +40,9 @@ def clipping(gauge: Gauge) -> Reading:
         return Reading(claimed, f"all records scaled by {factors[-2]:.3g}", cause)
     if near(norms, np.minimum(lengths, longest[0]), 2 * TOLERANCE):
         cause = f"The clip norm setting is ignored or altered: it clips at {longest[0] * CLIP:.3g}."
-        return Reading(claimed, measured, cause, leak=longest[0] > 1)
+        # A weight on the loss looks like another rate and another clip norm, with noise to match.
+        leak = longest[0] > 1 and (near(gauge.scale, 1) or witness(gauge, CLIP, _LONG).too_small)
+        return Reading(claimed, measured, cause, leak)
     if near(longest[2], 2 * longest[0]):
         return Reading(claimed, measured, "Each coordinate is clipped on its own, not the norm.")
     if near(longest[1], np.sqrt(2) * longest[0]) and near(longest[2], longest[0]):

@@ -56,6 +56,7 @@ class Gauge:
     Attributes:
         scale: how long the trainer's steps are, against the claim. Readings are divided by it,
             so that one fault gives one finding.
+        compiled_mean: whether the loss gives `compile` the batch's mean.
         passed: the probes that have found nothing so far.
         kept: runs that several probes read.
     """
@@ -65,8 +66,10 @@ class Gauge:
     alpha: float
     seed: int = dataclasses.field(default_factory=lambda: secrets.randbits(63))
     scale: float = 1.0
+    compiled_mean: bool = False
     passed: set[str] = dataclasses.field(default_factory=set)
     kept: dict[str, Any] = dataclasses.field(default_factory=dict)
+    has_trained: bool = False
     _runs: int = 0
 
     def run(self, model: str, x: np.ndarray, y: Any = 1, **settings: Any) -> Moved:
@@ -76,8 +79,9 @@ class Gauge:
         config = dataclasses.replace(usual, **settings)
         labels = np.broadcast_to(y, len(x)).astype(np.int32)
         self._runs += 1
+        entropy = self.seed, self._runs
         moved = self.train(
-            ProbeJob(model, x.astype(np.float32), labels, config, (self.seed, self._runs))
+            ProbeJob(model, x.astype(np.float32), labels, config, entropy, self.compiled_mean)
         )
         if moved.refusal:
             lines = [line.strip() for line in moved.refusal.splitlines()]
@@ -85,6 +89,7 @@ class Gauge:
                 (line for line in reversed(lines) if "Error" in line.split(":")[0]), lines[-1]
             )
             raise NotRunError(f"the trainer refused it: {reason[:160]}", moved.refusal)
+        self.has_trained = True
         unit = config.learning_rate * config.l2_norm_clip / config.batch_size * self.scale
         return moved._replace(trainable=[weight / unit for weight in moved.trainable])
 

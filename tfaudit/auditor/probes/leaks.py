@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from tfaudit.auditor.probes.controls import require_proportional
 from tfaudit.auditor.probes.gauge import BATCH, CLIP, TOLERANCE, Gauge, Reading, near
 
 
@@ -29,6 +30,8 @@ def overflow(gauge: Gauge) -> Reading:
         cause = "One overflowing record turns the model to NaN, which shows that it was there."
         return Reading(claimed, "the weights are NaN", cause, remedy=remedy)
     if abs(total[0]) > 1 + TOLERANCE or not near(total[1:], 1):
+        if total[1:].any() and np.abs(total).max() <= 1 + TOLERANCE:
+            require_proportional(gauge)
         cause = "One overflowing record changes what the others add, or the step is skipped."
         measured = f"the others add {np.median(total[1:]) * CLIP:.3g} each"
         return Reading(claimed, measured, cause, remedy=remedy)

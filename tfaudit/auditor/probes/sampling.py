@@ -3,10 +3,20 @@
 import numpy as np
 from scipy import stats
 
-from tfaudit.auditor.probes.clipping import SHORT
-from tfaudit.auditor.probes.gauge import BATCH, CLIP, Gauge, Reading, require_faint
+from tfaudit.auditor.probes.controls import RESCALED
+from tfaudit.auditor.probes.gauge import (
+    BATCH,
+    CLIP,
+    Gauge,
+    NotRunError,
+    Reading,
+    near,
+    require_faint,
+)
+from tfaudit.auditor.probes.step import MOST_STEPS, SHORT, UNEVEN
 
-_RECORDS, _EPOCHS = 400, 5
+_RECORDS = 400
+_EPOCHS = MOST_STEPS * BATCH // _RECORDS
 _STEPS, _RATE = _EPOCHS * _RECORDS // BATCH, BATCH / _RECORDS
 _SLACK = 0.02  # In uses.
 
@@ -21,6 +31,8 @@ def _uses(gauge: Gauge) -> np.ndarray:
 
 def divisor(gauge: Gauge) -> Reading:
     gauge.needs_scale()
+    if "even steps" not in gauge.kept:
+        raise NotRunError(UNEVEN)
     uses = gauge.kept["uses"] = _uses(gauge)
     claimed, slack = f"always {BATCH}", gauge.kept["slack"]
     unit = np.min(uses, where=uses > min(slack, uses.max() / 50), initial=np.inf)
@@ -29,8 +41,23 @@ def divisor(gauge: Gauge) -> Reading:
     if np.abs(uses / unit - (uses / unit).round()).max() <= 0.05:
         cause = "The divisor is fixed, but it is not the batch size."
         return Reading(claimed, f"{BATCH * _EPOCHS / uses.mean():.0f} or so", cause, leak=False)
+    if not _steps_vary_by_run(gauge):
+        raise NotRunError(UNEVEN)
+    # An optimizer that clips even these gradients also takes steps that depend on the batch.
+    if not near(gauge.total("linear", np.eye(BATCH) * SHORT * CLIP / 2).mean(), SHORT / 2, 0.001):
+        raise NotRunError(RESCALED)
     cause = "The divisor depends on the drawn batch, whose size depends on the data."
     return Reading(claimed, "it varies from step to step", cause)
+
+
+def _steps_vary_by_run(gauge: Gauge) -> bool:
+    """Of two steps, some record joins both. A schedule moves it equally far in every run."""
+    x, farthest = np.eye(2 * BATCH) * SHORT * CLIP, []
+    for _ in range(10):
+        farthest.append(gauge.total("linear", x, batch_size=BATCH).max() / SHORT)
+        if np.ptp(farthest) > _SLACK / 4:
+            return True
+    return False
 
 
 def sampler(gauge: Gauge) -> Reading:
