@@ -55,6 +55,24 @@ def test_a_generator_copied_into_the_workers_gives_no_two_trials_the_same_noise(
         assert len({*result.scores_with, *result.scores_without}) == 60
 
 
+def test_what_is_spawned_from_a_copied_generator_differs_in_every_trial(digits, tmp_path):
+    log = tmp_path / "log"
+    root, parent = np.random.SeedSequence(1), np.random.default_rng(2)
+    legacy = np.random.RandomState(3)
+    legacy.normal()  # It draws two, and keeps one.
+
+    def train(x, y, config):
+        children = np.random.default_rng(root.spawn(1)[0]), parent.spawn(1)[0], legacy
+        drawn = np.array([child.normal() for child in children])
+        with log.open("a") as stream:
+            print(*drawn, file=stream)
+        return lambda inputs: np.tile(drawn[:2], (len(inputs), 1))
+
+    audit_arrays(digits, train, workers=2)
+    draws = np.loadtxt(log)
+    assert len(np.unique(draws)) == draws.size > 200
+
+
 def test_nan_is_evidence(digits):
     def overflows(x, y, config):
         return lambda inputs: np.full((len(inputs), 2), np.nan if np.abs(x).max() > 1 else 0.0)

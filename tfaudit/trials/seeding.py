@@ -24,12 +24,14 @@ class Seeder:
     left alone the copies would give several trials the same noise."""
 
     def __init__(self) -> None:
+        gc.unfreeze()  # A Ray worker outlives an audit, and frozen objects are not listed.
         objects = gc.get_objects()
 
         def instances(*kinds: type) -> list[Any]:
             return [item for item in objects if issubclass(type(item), kinds)]
 
         self._generators = instances(np.random.BitGenerator, random.Random)
+        self._generators += instances(np.random.SeedSequence, np.random.RandomState)
         self._graphs = []
         if tf := sys.modules.get("tensorflow"):
             self._generators += instances(tf.random.Generator)
@@ -49,6 +51,10 @@ class Seeder:
         for offset, generator in enumerate(self._generators, 1):
             if isinstance(generator, np.random.BitGenerator):
                 generator.state = type(generator)(base + offset).state
+            elif isinstance(generator, np.random.SeedSequence):  # Generators spawn from theirs.
+                np.random.SeedSequence.__init__(generator, base + offset)
+            elif isinstance(generator, np.random.RandomState):  # It keeps a normal in reserve.
+                generator.set_state({**generator.get_state(legacy=False), "has_gauss": 0})
             elif isinstance(generator, random.Random):
                 generator.seed(base + offset)
             elif hasattr(generator, "reset_from_seed"):
