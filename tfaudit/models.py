@@ -61,3 +61,10 @@ def load_model(path: str) -> Any:
     import keras
 
     return keras.models.load_model(path, compile=False)
+
+
+def build_plain(build: Callable[[], Any]) -> Any:
+    """What `build` makes, without the wrapper of `make_private`: a trainer brings its own."""
+    model = build()
+    wrapped = any(kind.__name__ == "PrivateModel" for kind in type(model).__mro__)
+    return model.model if wrapped else model

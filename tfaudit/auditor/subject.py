@@ -2,9 +2,11 @@
 
 import contextlib
 import functools
+import importlib
+import math
 import os
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -14,10 +16,13 @@ from tfaudit.auditor.settings import Settings
 from tfaudit.data.records import Records
 from tfaudit.errors import SettingError
 from tfaudit.poisons.base import Target
-from tfaudit.trials.functions import FileFunction
+from tfaudit.trials.functions import FileFunction, loaded
+from tfaudit.trials.initializers import on_new_variable
 from tfaudit.trials.jobs import Subject
+from tfaudit.trials.keras_state import KerasState, Likeness
 
 MAX_WEIGHTS = 100_000_000
+_TOO_LARGE = f"The model is past the limit of {MAX_WEIGHTS:,} weights."
 
 
 def resolve_builder(build_model: Any, python: str | None) -> Callable[[], Any] | None:
@@ -50,8 +55,16 @@ def prepare(build_model: Any, records: Records, settings: Settings) -> tuple[Tar
     from tfaudit.dp.validation import validate_model
     from tfaudit.poisons import frozen
 
+    importlib.import_module("tfaudit.dp.model")  # Tells Keras how to load a saved PrivateModel.
     with _seeded(settings.seed):
-        model, width = _build(build_model, records.x)
+        with _explained("The model cannot be built"):
+            loaded(build_model)  # Its file may change Keras's settings.
+        state = KerasState.current()
+        build_model = functools.partial(models.build_plain, build_model)
+        with _weights_limited():
+            model, width = _build(build_model, records.x)
+    if settings.python:  # Classes do not travel to another environment.
+        state = KerasState(state.settings, unsafe_loading=state.unsafe_loading)
     if trainer is None:
         validate_model(model)
     elif settings.neighbours == "add":
@@ -64,8 +77,10 @@ def prepare(build_model: Any, records: Records, settings: Settings) -> tuple[Tar
         # Frozen layers run once, not in every step of every trial.
         x, model = target.features, target.split.head
         build_model = functools.partial(frozen.build_head, build_model)
+    likeness = Likeness.of(model, x[:2], same_keras=not settings.python)
+    weights = model.get_weights()
     return target, Subject(
-        x, y, len(classes), build_model, model.get_weights(), probabilities, trainer
+        x, y, len(classes), build_model, weights, probabilities, trainer, state, likeness
     )
 
 
@@ -80,32 +95,53 @@ def _seeded(seed: int) -> Iterator[None]:
         random.setstate(before)
 
 
+@contextlib.contextmanager
+def _weights_limited() -> Iterator[None]:
+    """Stops a build before it allocates the weight that passes the limit."""
+    count = 0
+
+    def require_room(_variable: object, _initializer: object, shape: Iterable[int] | None) -> None:
+        nonlocal count
+        count += math.prod(int(size or 0) for size in (() if shape is None else shape))
+        if count > MAX_WEIGHTS:
+            raise SettingError(_TOO_LARGE)
+
+    try:
+        with on_new_variable(require_room):
+            yield
+    finally:
+        if count > MAX_WEIGHTS:  # Keras rewords some errors, and swallows others.
+            raise SettingError(_TOO_LARGE) from None
+
+
+@contextlib.contextmanager
+def _explained(what: str) -> Iterator[None]:
+    try:
+        yield
+    except SettingError:
+        raise
+    except Exception as error:
+        raise SettingError(f"{what}: {_reason(error)}") from error
+
+
 def _build(build_model: Callable[[], Any], x: np.ndarray) -> tuple[Any, int]:
     """The model, and how many outputs it has."""
     import keras
 
-    try:
+    with _explained("The model cannot be built"):
         model = build_model()
-    except SettingError:
-        raise
-    except Exception as error:
-        raise SettingError(f"The model cannot be built: {_reason(error)}") from error
     if not isinstance(model, keras.Model):
         raise SettingError(
             f"The model's builder returned {type(model).__name__}, not a Keras model."
         )
-    try:
+    with _explained(f"The model does not take records of shape {x.shape[1:]}"):
         output = model(x[:2])
-    except Exception as error:
-        raise SettingError(
-            f"The model does not take records of shape {x.shape[1:]}: {_reason(error)}"
-        ) from error
     if not hasattr(output, "shape") or len(output.shape) not in (1, 2):
         raise SettingError("An audited model must give one row of class outputs for each record.")
     if not model.trainable_variables:
         raise SettingError("The model has no trainable weights.")
     if model.count_params() > MAX_WEIGHTS:
-        raise SettingError(f"The model is past the limit of {MAX_WEIGHTS:,} weights.")
+        raise SettingError(_TOO_LARGE)
     return model, output.shape[1] if len(output.shape) == 2 else 1
 
 

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from tfaudit.errors import SettingError
 from tfaudit.outputs import as_logits
+from tfaudit.trials.initializers import draw, find_initializers, on_new_variable
 from tfaudit.trials.jobs import Observation, Probe, Start, Subject
 
 _SEPARATE_VARIABLES = 3
@@ -17,24 +18,38 @@ _SEPARATE_VARIABLES = 3
 class Bench:
     def __init__(self, subject: Subject) -> None:
         self._subject = subject
-        self.model = self.build()
-        self.model.set_weights(subject.weights)
+        seen: list[tuple[Any, Any]] = []
+        with on_new_variable(lambda variable, source, _: seen.append((variable, source))):
+            self.model = self.build()
+        rebuilt = self.trainable(self.model)
+        self._adopt_weights()
         self._as_built = self.trainable(self.model)
-        places = {id(variable): at for at, variable in enumerate(self.model.trainable_variables)}
-        self._initializers = [
-            (places[id(variable)], initializer)
-            for variable, initializer in _random_initializers(self.model)
-            if id(variable) in places
-        ]
+        self._initializers = find_initializers(self.model, seen, rebuilt)
         self._sample = tf.constant(subject.x[subject.accuracy_rows])
         self._read = tf.function(self._read_model, autograph=False)
 
     def build(self) -> Any:
         assert self._subject.build_model is not None
+        if self._subject.keras_state:
+            self._subject.keras_state.apply()
         model = self._subject.build_model()
         if not model.built:
             model(self._subject.x[:1])
         return model
+
+    def _adopt_weights(self) -> None:
+        """Gives the model the subject's weights, unless it is another model."""
+        weights, likeness = self._subject.weights or [], self._subject.likeness
+        difference: str | None = "its weights have other shapes"
+        if [tuple(w.shape) for w in self.model.weights] == [np.shape(w) for w in weights]:
+            self.model.set_weights(weights)
+            difference = likeness.difference(self.model) if likeness else None
+        if difference:
+            raise SettingError(
+                f"The model's builder made another model for the trials: {difference}. It must "
+                "build the same one on every call and in every process, so set inside it "
+                "whatever it depends on."
+            )
 
     @staticmethod
     def trainable(model: Any) -> list[np.ndarray]:
@@ -44,13 +59,16 @@ class Bench:
         """The trainable weights that a trial starts from."""
         if start.trainable is not None:
             return start.trainable
+        if (start.fresh or start.scale != 1) and self._initializers.unknown:
+            raise SettingError(
+                "init and init_scale need to know how each weight is drawn, and cannot tell for "
+                f"{', '.join(self._initializers.unknown)}. Give each an initializer from "
+                "keras.initializers, or leave init fixed and init_scale at 1."
+            )
         weights = list(self._as_built)
-        for place, initializer in self._initializers:
+        for place, initializer in self._initializers.random:
             if start.fresh:
-                config = {**initializer.get_config(), "seed": int(rng.integers(1, 2**31 - 1))}
-                weights[place] = np.asarray(
-                    type(initializer).from_config(config)(weights[place].shape)
-                )
+                weights[place] = draw(initializer, np.shape(weights[place]), rng)
             weights[place] = weights[place] * np.float32(start.scale)
         return weights
 
@@ -100,15 +118,3 @@ def _projections(moved: list[tf.Tensor], directions: list[Any]) -> list[tf.Tenso
         tf.math.divide_no_nan(tf.add_n(products[part]), tf.sqrt(tf.add_n(squares[part])))
         for part in parts
     ]
-
-
-def _random_initializers(model: Any) -> Iterator[tuple[Any, Any]]:
-    """Variables and their seeded initializers, paired by Keras's naming: kernel_initializer."""
-    for layer in model._flatten_layers():
-        for attribute, initializer in vars(layer).items():
-            if attribute.endswith("_initializer") and hasattr(initializer, "seed"):
-                name = attribute.removesuffix("_initializer")
-                for candidate in (name, f"{name}_kernel", name.replace("depthwise", "kernel")):
-                    if getattr(layer, candidate, None) is not None:
-                        yield getattr(layer, candidate), initializer
-                        break

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tfaudit.config import DPConfig
+from tfaudit.trials.keras_state import KerasState, Likeness
 
 ACCURACY_RECORDS = 256
 
@@ -21,6 +22,8 @@ class Subject:
         build_model: None where the trainer takes arrays and returns a predict function.
         weights: the model as it was first built, so that every worker has the same start.
         trainer: None for the built-in engine.
+        keras_state: what a worker must share with this process to build the same model.
+        likeness: tells whether it did.
     """
 
     x: np.ndarray
@@ -30,6 +33,8 @@ class Subject:
     weights: list[np.ndarray] | None = None
     probabilities: bool = False
     trainer: Callable[..., Any] | None = None
+    keras_state: KerasState | None = None
+    likeness: Likeness | None = None
 
     @property
     def accuracy_rows(self) -> np.ndarray:

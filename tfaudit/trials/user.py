@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import gc
 import hashlib
 import inspect
@@ -12,10 +13,12 @@ from typing import Any
 import numpy as np
 
 from tfaudit.config import DPConfig
-from tfaudit.errors import TrainerError
+from tfaudit.errors import TfauditError, TrainerError
 from tfaudit.outputs import BLANK, cross_entropy, predictions_as_logits
+from tfaudit.trials import blanks
 from tfaudit.trials.functions import label, loaded
-from tfaudit.trials.jobs import Arm, Done, Job, Observation, Subject
+from tfaudit.trials.jobs import Arm, Done, Job, Observation, Start, Subject
+from tfaudit.trials.keras_state import KerasSettings
 from tfaudit.trials.seeding import Seeder, reseed_layers
 
 KERAS_FORM = "train(model, loss, x, y, config)"
@@ -67,7 +70,14 @@ class UserTrials:
     def __init__(self, subject: Subject) -> None:
         self._subject = subject
         in_keras = subject.build_model is not None
+        if state := subject.keras_state:
+            state.apply()
         self._trainer = load_trainer(subject.trainer, KERAS_FORM if in_keras else ARRAY_FORM)
+        if state and state.settings != KerasSettings.current():
+            raise TrainerError(
+                f"Loading the trainer sets {KerasSettings.current()}, but the model was built "
+                f"with {state.settings}. Change them in the model's builder instead."
+            )
         self._trial = self._keras_trial if in_keras else self._array_trial
         if in_keras:
             from tfaudit.trials.bench import Bench
@@ -75,6 +85,7 @@ class UserTrials:
             self._bench = Bench(subject)
             self._loss = cross_entropy(subject.probabilities)
         self._seeder, self._trials_run = Seeder(), 0
+        self._effect_of_blanks = functools.cache(self._train_on_blanks)
 
     def __call__(self, job: Job) -> Done:
         began = time.perf_counter()
@@ -92,22 +103,52 @@ class UserTrials:
                 gc.freeze()
         return Done(observations, time.perf_counter() - began, "the trainer's own")
 
-    def _keras_trial(self, arm: Arm, x: np.ndarray, y: np.ndarray, rng: Any) -> Observation:
-        start = self._bench.draw_start(arm.start, rng)
+    def _train(
+        self, start: list[np.ndarray], x: np.ndarray, y: np.ndarray, config: DPConfig, rng: Any
+    ) -> tuple[Any, list[np.ndarray]]:
+        """A new model after training, and its trainable weights."""
         model = self._bench.build()
         model.set_weights(self._subject.weights)
         for variable, weight in zip(model.trainable_variables, start):
             variable.assign(weight)
         reseed_layers(model.variables, rng)
         variables = list(model.trainable_variables)
-        with self._seeder.fresh(arm.config, rng) as config:
-            train_in_place(self._trainer, model, self._loss, x, y, config)
-        final = [variable.numpy() for variable in variables]
+        with self._seeder.fresh(config, rng) as seeded:
+            train_in_place(self._trainer, model, self._loss, x, y, seeded)
+        return model, [variable.numpy() for variable in variables]
+
+    def _train_on_blanks(self, config: DPConfig) -> str | None:
+        rng, x, y = np.random.default_rng(0), self._subject.x, self._subject.y
+        start = self._bench.draw_start(Start(), rng)
+
+        def train(config: DPConfig) -> np.ndarray:
+            _, final = self._train(start, np.zeros_like(x), np.full_like(y, BLANK), config, rng)
+            return np.concatenate([np.ravel(b - a) for a, b in zip(start, final)])
+
+        return blanks.effect_of_blanks(train, config, self._loss.was_called)
+
+    def _require_silent_blanks(self, config: DPConfig, final: list[np.ndarray]) -> None:
+        effect = self._effect_of_blanks(config)
+        if effect == "moves":
+            raise TrainerError(f"Absent records move the trainer's weights. {blanks.CONTRACT}")
+        if effect == "NaN" and not all(np.isfinite(weight).all() for weight in final):
+            raise TrainerError(f"The trainer ends in NaN on absent records. {blanks.CONTRACT}")
+
+    def _keras_trial(self, arm: Arm, x: np.ndarray, y: np.ndarray, rng: Any) -> Observation:
+        start, has_blanks = self._bench.draw_start(arm.start, rng), BLANK in y
+        try:
+            model, final = self._train(start, x, y, arm.config, rng)
+        except Exception as error:
+            if has_blanks and not isinstance(error, TfauditError):
+                raise RuntimeError(f"This trial had absent records. {blanks.CONTRACT}") from error
+            raise
         if arm.config.noise_multiplier and all(map(np.array_equal, start, final)):
             raise TrainerError("The trainer left the model unchanged. It must train it in place.")
         if model.non_trainable_weights:  # Statistics that the trainer released count too.
             self._bench.model.set_weights(model.get_weights())
         seen = self._bench.observe(arm.probe, start if arm.start.known else None, final)
+        if has_blanks:  # Only now: a trainer may keep what it compiled for its first config.
+            self._require_silent_blanks(arm.config, final)
         return seen._replace(digest=_digest(final))
 
     def _array_trial(self, arm: Arm, x: np.ndarray, y: np.ndarray, rng: Any) -> Observation:

@@ -40,10 +40,16 @@ def array_from_bytes(dtype: str, shape: tuple[int, ...], data: bytearray) -> Any
     return np.frombuffer(data, dtype).reshape(shape)
 
 
+def scalar_from_bytes(dtype: str, data: bytearray) -> Any:
+    return array_from_bytes(dtype, (), data)[()]
+
+
 def portable_array(value: Any) -> Any:
     """A pickle reducer for arrays that NumPy 1 and NumPy 2 both read."""
     import numpy as np
 
+    if isinstance(value, (np.number, np.bool_)):  # A scalar weight must keep its shape and type.
+        return scalar_from_bytes, (value.dtype.str, value.tobytes())
     if isinstance(value, np.generic):
         return type(value.item()), (value.item(),)
     if type(value) is np.ndarray and not value.dtype.hasobject:
