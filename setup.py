@@ -23,7 +23,7 @@ setuptools.setup(
     extras_require={
         "gpu": ["tensorflow[and-cuda]"],
         "ray": ["ray>=2.40"],
-        "test": ["pytest>=8", "pytest-xdist"],
+        "test": ["pandas", "pytest>=8", "pytest-xdist"],
         "lint": ["mypy", "ruff"],
     },
 )

@@ -63,3 +63,12 @@ def tf_privacy_python():
 @pytest.fixture
 def repository():
     return pathlib.Path(__file__).parents[1]
+
+
+@pytest.fixture
+def released(repository):
+    """Files that version 0.2.0 wrote."""
+    folder = repository.parent / "shared" / "released" / "0.2.0"
+    if not folder.is_dir():
+        pytest.skip(f"There are no released files in {folder}.")
+    return folder

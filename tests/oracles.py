@@ -46,6 +46,20 @@ def clipped_sum_by_fit(model, loss, x, y, clip, fit_options=(), **compile_option
     return moved * count
 
 
+def clipped_sum_by_step(model, loss, x, y, clip, jit_compile=False):
+    """The same through `private_step`, which takes any values."""
+    before, start = model.get_weights(), flat(model)
+    optimizer = tfaudit.DPOptimizer(keras.optimizers.SGD(1.0), clip, 0.0)
+
+    def step():
+        tfaudit.private_step(model, optimizer, lambda x, y: loss(y, model(x)), (x, y), batch_size=1)
+
+    tf.function(step, jit_compile=jit_compile)()
+    moved = start - flat(model)
+    model.set_weights(before)
+    return moved
+
+
 def linear(features, outputs=1):
     """y = w·x, from w = 0."""
     dense = keras.layers.Dense(outputs, use_bias=False, kernel_initializer="zeros")

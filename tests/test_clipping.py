@@ -4,8 +4,17 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from architectures import random_architecture
 from keras import layers
-from oracles import assert_close, clipped_sum_by_fit, clipped_sum_by_loop, flat, linear, private
+from oracles import (
+    assert_close,
+    clipped_sum_by_fit,
+    clipped_sum_by_loop,
+    clipped_sum_by_step,
+    flat,
+    linear,
+    private,
+)
 
 import tfaudit
 from tfaudit.dp import forms, per_example, trunk
@@ -18,62 +27,6 @@ MODES = {
 MSE = keras.losses.mean_squared_error
 
 
-class Gate(layers.Layer):
-    """Has no rule, and would mix examples if it saw a batch."""
-
-    def build(self, shape):
-        self.gain = self.add_weight(shape=shape[-1:], initializer="random_normal")
-
-    def call(self, x):
-        return x * self.gain + keras.ops.mean(x, axis=0, keepdims=True)
-
-
-def random_architecture(seed):
-    """A model over images, sequences or tokens, and inputs for it."""
-    rng = np.random.default_rng(seed)
-    keras.utils.set_random_seed(seed)
-
-    def pick(*options):
-        return options[rng.integers(len(options))]
-
-    def window(*paddings):
-        spacing = pick({}, {"strides": 2}, {"dilation_rate": 2})
-        return {"kernel_size": pick(1, 2, 3), "padding": pick(*paddings), **spacing}
-
-    def twice(layer):
-        return lambda h: layer(keras.ops.tanh(layer(h)))
-
-    image_blocks = [
-        lambda h: layers.Conv2D(pick(4, 32), activation="tanh", **window("same", "valid"))(h),
-        lambda h: layers.DepthwiseConv2D(pick(2, 3), padding="same", depth_multiplier=2)(h),
-        lambda h: layers.Conv2D(4, 2, groups=2, padding="same")(h),
-        lambda h: layers.GroupNormalization(2)(h),
-        lambda h: layers.MaxPooling2D(padding="same")(h),
-    ]
-    sequence_blocks = [
-        lambda h: layers.Conv1D(6, **window("same", "causal"))(h),
-        lambda h: layers.DepthwiseConv1D(2, padding="same")(h),
-        lambda h: h + layers.MultiHeadAttention(2, 3)(h, h),
-        lambda h: layers.LayerNormalization()(h),
-        lambda h: layers.Dense(pick(2, 24), "gelu")(h),
-        lambda h: layers.EinsumDense("abc,bcd->abd", (h.shape[1], 4), bias_axes="d")(h),
-        lambda h: twice(layers.Dense(h.shape[-1]))(h),
-        lambda h: Gate()(h),
-    ]
-    kind = seed % 3
-    x = [rng.normal(size=(5, 11, 10, 2)), rng.normal(size=(5, 7, 4)), rng.integers(6, size=(5, 7))][
-        kind
-    ]
-    inputs = keras.Input(x.shape[1:], dtype="int32" if kind == 2 else "float32")
-    h = layers.Embedding(pick(6, 50), 4)(inputs) if kind == 2 else inputs
-    blocks = sequence_blocks if kind else image_blocks
-    # Over the seeds, every block comes first once.
-    for index in [(seed // 3 * 2 + kind) % len(blocks), *rng.permutation(len(blocks))[:3]]:
-        h = blocks[index](h) if min(h.shape[1:-1]) >= 5 or index else h
-    model = keras.Model(inputs, layers.Dense(2)(layers.Flatten()(h)))
-    return model, x.astype(inputs.dtype), rng.normal(size=(5, 2)).astype("float32")
-
-
 @pytest.mark.parametrize("seed", range(12))
 def test_random_architectures_equal_a_loop_in_every_mode(seed):
     model, x, y = random_architecture(seed)
@@ -81,31 +34,6 @@ def test_random_architectures_equal_a_loop_in_every_mode(seed):
     expected = clipped_sum_by_loop(model, MSE, x, y, clip)
     for options in MODES.values():
         assert_close(clipped_sum_by_fit(model, MSE, x, y, clip, **options), expected)
-
-
-@pytest.mark.parametrize("seed", range(12))
-def test_adding_any_record_moves_the_sum_by_at_most_the_clip(seed):
-    model, x, y = random_architecture(seed)
-    optimizer = tfaudit.DPOptimizer(keras.optimizers.SGD(1.0), 0.7, 0.0)
-    before, start = model.get_weights(), flat(model)
-
-    @tf.function(input_signature=[tf.TensorSpec((None, *a.shape[1:]), a.dtype) for a in (x, y)])
-    def step(x, y):
-        tfaudit.private_step(model, optimizer, lambda x, y: MSE(y, model(x)), (x, y), batch_size=1)
-
-    def total(x, y):
-        model.set_weights(before)
-        step(x, y)
-        return start - flat(model)
-
-    base = total(x[:4], y[:4])
-    moves = []
-    for scale in (1, 1e3, 1e12, 1e30, np.nan):
-        wild_x, wild_y = x.copy(), y.copy()
-        (wild_x if x.dtype.kind == "f" else wild_y)[4] *= scale
-        moves.append(np.linalg.norm(total(wild_x, wild_y) - base))
-    assert 0.1 < max(moves) <= 0.7 * (1 + 1e-4)
-    assert moves[-1] < 1e-5
 
 
 class TiedEmbedding(keras.Model):
@@ -130,6 +58,41 @@ class AddsLoss(layers.Layer):
     def call(self, x):
         self.add_loss(5 * keras.ops.sum(x**2))
         return x
+
+
+class Around(layers.Layer):
+    """Calls a Dense layer in some other way."""
+
+    def __init__(self, how):
+        super().__init__()
+        self.how, self.dense = how, layers.Dense(4, "tanh")
+
+    def build(self, shape):
+        self.dense.build(shape)
+
+    def compute_output_shape(self, shape):
+        return shape
+
+    def call(self, x):
+        return self.how(self, x)
+
+
+def with_gradient_penalty(layer, x):
+    with tf.GradientTape() as tape:
+        tape.watch(x)
+        output = layer.dense(x)
+    layer.add_loss(10 * (tf.norm(tape.gradient(output, x)) - 1) ** 2)
+    return output
+
+
+def in_a_branch(layer, x):
+    return keras.ops.cond(keras.ops.sum(x) > 0, lambda: layer.dense(x), lambda: x)
+
+
+def with_an_unused_dense():
+    layer = Around(lambda layer, x: layer.dense(x))
+    layer.spare = layers.Dense(3)
+    return [layer]
 
 
 def with_lora():
@@ -161,6 +124,12 @@ AWKWARD = {
     "activity regularizer": (SEQUENCES, lambda: [layers.Dense(2, activity_regularizer="l2")]),
     "add_loss": (SEQUENCES, lambda: [layers.Dense(2), AddsLoss()]),
     "lora": (SEQUENCES, with_lora),
+    "gradient penalty": (SEQUENCES, lambda: [layers.Dense(4), Around(with_gradient_penalty)]),
+    "tf.function": (SEQUENCES, lambda: [Around(tf.function(lambda layer, x: layer.dense(x)))]),
+    "remat": (SEQUENCES, lambda: [Around(lambda layer, x: keras.remat(layer.dense)(x))]),
+    "cond": (SEQUENCES, lambda: [layers.Dense(4), Around(in_a_branch)]),
+    "an unused, unbuilt dense": (SEQUENCES, with_an_unused_dense),
+    "grouped convolution": (SEQUENCES, lambda: [layers.Dense(4), layers.Conv1D(4, 2, groups=2)]),
     "separable convolution": (SEQUENCES, lambda: [layers.SeparableConv1D(3, 2)]),
 }
 
@@ -196,8 +165,9 @@ def test_a_convolutional_trunk_equals_a_loop(twist):
     x, y = np.random.default_rng(0).normal(size=(5, 12, 12, 2)).astype("float32"), np.arange(5) % 2
     loss = keras.losses.sparse_categorical_crossentropy
     expected = clipped_sum_by_loop(model, loss, x[1:], y[1:], 0.1)
-    x[0] = np.nan
-    assert_close(clipped_sum_by_fit(model, loss, x, y, 0.1, {"chunk_size": 3}), expected)
+    assert_close(clipped_sum_by_fit(model, loss, x[1:], y[1:], 0.1, {"chunk_size": 3}), expected)
+    x[0] = 3e38
+    assert np.linalg.norm(clipped_sum_by_fit(model, loss, x, y, 0.1) - expected) < 0.1001
 
 
 def test_one_dense_layer_applied_four_times_moves_by_at_most_the_clip():
@@ -214,7 +184,22 @@ def test_positions_that_cancel_cannot_hide_a_long_gradient():
     gradients = np.concatenate([column, -column], 1)
     form = forms.OuterProducts(tf.constant(inputs, tf.float32), tf.constant(gradients))
     true = np.einsum("bti,bto->bio", form.inputs.numpy().astype(float), gradients)
-    assert np.all(form.squared_norms() >= np.sum(true**2, (1, 2)))
+    assert np.all(form.squared_norms().at_most >= np.sum(true**2, (1, 2)))
+
+
+@pytest.mark.parametrize("mode", ["graph", "xla"])
+def test_one_record_whose_120_positions_nearly_cancel_moves_the_sum_by_the_clip(mode):
+    rng, signs = np.random.default_rng(0), np.where(np.arange(120) % 2, 1.0, -1.0)[:, None]
+    dense = layers.Dense(1024, use_bias=False, kernel_initializer="zeros")
+    wrapped = private(keras.Sequential([keras.Input((120, 1024)), dense]), **MODES[mode])
+    moves = []
+    for gap in (2e-4, 4e-4, 8e-4) * 4:
+        base = np.full(1024, rng.uniform(1, 2)) if len(moves) % 2 else rng.normal(size=1024)
+        x = base + gap * signs * rng.choice([-1, 1], 1024)
+        dense.kernel.assign(np.zeros((1024, 1024)))
+        wrapped.fit(x[None], np.ones((1, 120, 1024)) * signs * 1e6, batch_size=1, verbose=0)
+        moves.append(np.linalg.norm(flat(wrapped).astype(float)))
+    np.testing.assert_allclose(moves, 1, rtol=1e-5)
 
 
 @pytest.mark.parametrize("bad", [1e30, np.nan, np.inf])
@@ -224,17 +209,57 @@ def test_an_overflowing_example_adds_nothing(bad, mode):
     y, x = np.ones((4, 6, 1), "float32"), SEQUENCES.copy()
     x[0] = bad
     expected = clipped_sum_by_loop(model, MSE, x[1:], y[1:], 1.0)
-    assert_close(clipped_sum_by_fit(model, MSE, x, y, 1.0, **MODES[mode]), expected)
+    assert_close(clipped_sum_by_step(model, MSE, x, y, 1.0, **MODES[mode]), expected)
+    if np.isfinite(bad):
+        assert_close(clipped_sum_by_fit(model, MSE, x, y, 1.0, **MODES[mode]), expected)
+
+
+class Draws(layers.Layer):
+    def __init__(self, draw):
+        super().__init__()
+        self.draw = draw
+
+    def call(self, x):
+        return x * self.draw(keras.ops.shape(x))
+
+
+def coins(shape, uniform=keras.random.uniform):
+    return 2 * keras.ops.round(uniform(shape))
+
+
+RANDOM = {
+    "dropout": lambda: layers.Dropout(0.5),
+    "no seed": lambda: Draws(coins),
+    "tf.random": lambda: Draws(lambda shape: coins(shape, tf.random.uniform)),
+    "in a tf.function": lambda: Draws(tf.function(lambda _: coins((1, 2000)))),
+    "in a lambda": lambda: layers.Lambda(lambda x: keras.random.dropout(x, 0.5)),
+}
 
 
 @pytest.mark.parametrize("mode", ["graph", "xla"])
-def test_dropout_has_a_mask_for_each_example_and_step(mode):
-    model = keras.Sequential([keras.Input((2000,)), layers.Dropout(0.5), linear(2000)])
+@pytest.mark.parametrize("name", RANDOM)
+def test_random_layers_draw_anew_for_each_example_and_step(name, mode):
+    keras.utils.set_random_seed(0)
+    model = keras.Sequential([keras.Input((2000,)), RANDOM[name](), linear(2000)])
     wrapped = private(model, lambda _, out: -out[:, 0], clip=1e6, seed=0, **MODES[mode])
     wrapped.fit(np.ones((8, 2000)), np.zeros(8), batch_size=8, steps_per_epoch=3, verbose=0)
     kept = flat(model) * 8 / 2  # How many of the 24 masks kept each feature.
     assert kept.mean() == pytest.approx(12, abs=0.3)
     assert kept.var() == pytest.approx(6, rel=0.15)
+
+
+def test_a_random_cell_draws_anew_at_each_position():
+    class Cell(layers.Layer):
+        state_size = 2000
+
+        def call(self, x, states):
+            total = states[0] + coins((1, 2000))
+            return total, [total]
+
+    model = keras.Sequential([keras.Input((6, 1)), layers.RNN(Cell()), linear(2000)])
+    wrapped = private(model, lambda _, out: -out[:, 0], clip=1e6, seed=0)
+    wrapped.fit(np.ones((4, 6, 1)), np.zeros(4), batch_size=4, verbose=0)
+    assert (flat(model) * 4 / 2).var() == pytest.approx(6, rel=0.15)
 
 
 def test_fast_rules_hold_no_per_example_matrix():
@@ -245,13 +270,13 @@ def test_fast_rules_hold_no_per_example_matrix():
     model = keras.Model(inputs, layers.Dense(50)(layers.Flatten()(h)))
     weights = [tf.constant(v.numpy()) for v in model.trainable_variables]
     found = per_example.example_gradients(
-        model, model, weights, tf.ones((3, 8), "int32"), tf.zeros((3, 0, 2))
+        model, model, weights, tf.ones((3, 8), "int32"), tf.zeros((3, 2), "int32")
     )
     for variable, form in zip(model.trainable_variables, found, strict=True):
         assert isinstance(form, forms.Explicit) == (variable.name == "bias")
 
 
-def test_a_users_rule_is_used_and_even_a_wrong_one_is_clipped():
+def test_a_users_rule_is_used_and_a_wrong_one_is_refused_by_fit_and_clipped_anyway():
     class Mix(layers.Layer):
         def build(self, shape):
             self.matrix = self.add_weight(shape=(shape[-1], 3))
@@ -270,5 +295,9 @@ def test_a_users_rule_is_used_and_even_a_wrong_one_is_clipped():
     expected = clipped_sum_by_loop(model, MSE, SEQUENCES, y, 0.5)
     assert_close(clipped_sum_by_fit(model, MSE, SEQUENCES, y, 0.5), expected)
     factor.append(1e6)
-    moved = clipped_sum_by_fit(model, MSE, SEQUENCES[:1], y[:1], 100.0)
+    with pytest.raises(
+        tfaudit.SettingError, match=r"mix.* would not get the gradient.*clipping_rule"
+    ):
+        clipped_sum_by_fit(model, MSE, SEQUENCES, y, 0.5)
+    moved = clipped_sum_by_step(model, MSE, SEQUENCES[:1], y[:1], 100.0)
     assert np.linalg.norm(moved) == pytest.approx(100, rel=1e-4)

@@ -10,6 +10,7 @@ import tensorflow as tf
 from oracles import assert_close, clipped_sum_by_loop, flat
 
 import tfaudit
+from tfaudit.dp import devices, sampling
 from tfaudit.trials.engine import Engine
 from tfaudit.trials.jobs import Arm, Change, Job, Probe, Start, Subject
 
@@ -80,7 +81,14 @@ def test_noise_and_batches_are_independent_across_sides_and_stacked_models():
     assert len({run.rows.tobytes() for run in runs}) == 4
 
 
-def test_a_full_device_halves_the_stack_and_changes_no_result(monkeypatch):
+@pytest.mark.parametrize(
+    "error",
+    [
+        tf.errors.ResourceExhaustedError(None, None, "out of memory"),
+        tf.errors.InternalError(None, None, "Failed copying: Dst tensor is not initialized."),
+    ],
+)
+def test_a_full_device_halves_the_stack_and_changes_no_result(monkeypatch, error):
     job = Job(with_config(noise_multiplier=1.0), (0,), tuple(range(4)))
     (alone, _), (stacked, _) = engine_and_model(stack=1), engine_and_model(stack=4)
     train, sizes = stacked.train, []
@@ -88,13 +96,45 @@ def test_a_full_device_halves_the_stack_and_changes_no_result(monkeypatch):
     def small_device(arm, runs):
         sizes.append(len(runs))
         if len(runs) > 2:
-            raise tf.errors.ResourceExhaustedError(None, None, "out of memory")
+            raise error
         return train(arm, runs)
 
     monkeypatch.setattr(stacked, "train", small_device)
     logits = [[seen.logits for seen in engine(job).observations] for engine in (alone, stacked)]
     assert sizes == [4, 2, 2]
     np.testing.assert_allclose(*logits, atol=1e-5)
+
+
+def test_a_long_run_draws_a_stretch_at_a_time_and_takes_every_step(monkeypatch):
+    monkeypatch.setattr(sampling, "_MOST_ROWS_DRAWN", 80)
+    engine, model = engine_and_model(x=np.zeros((40, 300), "float32"))
+    arm = with_config(noise_multiplier=3.0, epochs=5)
+    arm = dataclasses.replace(
+        arm, change=Change(*(p[:0] for p in CHANGE)), probe=Probe(np.eye(300))
+    )
+    train, epochs, ends = engine.train, [], []
+
+    def watched(arm, runs):
+        epochs.append(arm.config.epochs)
+        ends.append(train(arm, runs))
+        return ends[-1]
+
+    monkeypatch.setattr(engine, "train", watched)
+    engine(Job(arm, (0,), (0,)))
+    assert epochs == [2, 2, 1]
+    noise = ends[-1][0][0] - model.get_weights()[0]
+    assert noise.std() == pytest.approx(0.3 * 3 * 0.5 * np.sqrt(20) / 10, rel=0.03)
+
+
+def test_a_model_with_dropout_trains_where_others_would_be_stacked(monkeypatch):
+    def build():
+        middle = keras.layers.Flatten(), keras.layers.Dropout(0.5), keras.layers.Dense(3)
+        return keras.Sequential([keras.Input(X.shape[1:]), *middle])
+
+    monkeypatch.setattr(devices, "has_gpu", lambda: True)
+    engine = Engine(Subject(X, Y, 3, build, build().get_weights()))
+    logits = [seen.logits for seen in engine(Job(ARM, (0,), (0, 1))).observations]
+    assert np.isfinite(logits).all() and not np.allclose(*logits)
 
 
 def test_training_is_one_xla_program_at_full_precision_and_compiles_once():

@@ -1,7 +1,5 @@
 """make_private, DPOptimizer and private_step, as users call them."""
 
-import subprocess
-import sys
 import zipfile
 
 import keras
@@ -276,7 +274,7 @@ def test_fit_draws_poisson_batches_divides_by_the_expected_size_and_traces_once(
     traces = []
 
     def loss(y, outputs):
-        traces.append(1)
+        traces.append(not tf.executing_eagerly())
         return minus_output(y, outputs)
 
     wrapped, watcher = private(linear(100), loss, seed=0), Weights()
@@ -289,7 +287,7 @@ def test_fit_draws_poisson_batches_divides_by_the_expected_size_and_traces_once(
     assert np.isin(uses.round(2), (0, 1)).all()
     assert uses.sum(1).mean() == pytest.approx(10, abs=0.3)
     assert uses.sum(1).var() == pytest.approx(9, abs=1.3)
-    assert not traces
+    assert not any(traces)
 
 
 def test_empty_batches_add_noise_and_count():
@@ -331,29 +329,6 @@ def test_without_clipping_or_noise_it_is_plain_adam_with_its_schedule_and_regula
     plain.compile(adam(), CROSS_ENTROPY)
     plain.fit(X, Y, batch_size=10, epochs=6, verbose=0)
     np.testing.assert_allclose(flat(ours), flat(plain), atol=1e-5)
-
-
-TWO_REPLICAS = """
-import sys, numpy as np, tensorflow as tf
-cpu = tf.config.list_physical_devices("CPU")[0]
-tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
-from oracles import *
-results = []
-for strategy in (tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]), tf.distribute.get_strategy()):
-    with strategy.scope():
-        wrapped = private(linear(10_000), minus_output, clip=0.3, noise=2.0, seed=0)
-    wrapped.fit(np.eye(7, 10_000), np.zeros(7), batch_size=7, epochs=4, verbose=0)
-    results.append(flat(wrapped))
-np.save(sys.argv[1], results)
-"""
-
-
-def test_two_replicas_give_the_sum_and_the_noise_of_one(tmp_path, request):
-    command = [sys.executable, "-c", TWO_REPLICAS, tmp_path / "weights.npy"]
-    subprocess.run(command, check=True, cwd=request.path.parent)
-    mirrored, single = np.load(tmp_path / "weights.npy")
-    assert mirrored[7:].std() == pytest.approx(2 * 2.0 * 0.3 / 7, rel=0.03)
-    np.testing.assert_allclose(mirrored, single, atol=1e-6)
 
 
 @pytest.mark.parametrize("sampling", ["poisson", "shuffle"])
@@ -433,12 +408,28 @@ def test_several_inputs_and_outputs_from_dicts_and_datasets():
             wrapped.fit(repeated)
 
 
-def test_sample_and_class_weights_scale_a_loss_before_clipping():
+def test_weights_scale_a_loss_and_class_weights_its_clip_norm_too(caplog):
     model, by_class = mlp(), {0: 0.1, 1: 1.0, 2: 5.0}
     weights = np.array([by_class[label] for label in Y], "float32")
     expected = clipped_sum_by_loop(model, CROSS_ENTROPY, X, Y, 2.0, weights)
-    for options in ({"sample_weight": weights}, {"class_weight": by_class}):
-        assert_close(clipped_sum_by_fit(model, CROSS_ENTROPY, X, Y, 2.0, options), expected)
+    assert_close(
+        clipped_sum_by_fit(model, CROSS_ENTROPY, X, Y, 2.0, {"sample_weight": weights}), expected
+    )
+    assert "sample_weight scales each loss before clipping" in caplog.text
+    expected = sum(
+        clipped_sum_by_loop(
+            model,
+            CROSS_ENTROPY,
+            X[label == Y],
+            Y[label == Y],
+            2.0 * weight / 5,
+            weights[label == Y],
+        )
+        for label, weight in by_class.items()
+    )
+    assert_close(
+        clipped_sum_by_fit(model, CROSS_ENTROPY, X, Y, 2.0, {"class_weight": by_class}), expected
+    )
 
 
 def test_an_unbuilt_subclassed_model_learns():

@@ -25,15 +25,18 @@ def test_threefry_gives_its_published_answers(key_and_counter, expected):
     ] == expected
 
 
-def test_the_transform_is_box_muller_out_to_seven_deviations():
-    words = np.random.default_rng(0).integers(2**32, size=(2, 10_000), dtype=np.uint32)
+@pytest.mark.parametrize(("zeros", "reach"), [(0, 7.4), (1, 9.9), (8, 20), (30, 37)])
+def test_the_transform_is_box_muller_out_to_37_deviations(zeros, reach):
+    rng = np.random.default_rng(0)
+    words, further = (rng.integers(2**32, size=n, dtype=np.uint32) for n in ((2, 10_000), 30))
     words[0, :5000] >>= np.arange(5000, dtype=np.uint32) % 32
-    words[:, 0] = 0
-    uniform = (words[0] + (words[1] % 256 + 0.5) / 256) / 2**32
+    words[:, 0] = further[:zeros] = 0
+    rest = (2 * int.from_bytes(further.astype(">u4").tobytes()) + 1) / 2**961
+    uniform = (words[0] + (words[1] % 256 + rest) / 256) / 2**32
     exact = np.sqrt(-2 * np.log(uniform)) * np.sin(np.pi * ((words[1] // 256 + 0.5) / 2**24 - 0.5))
-    found = tf.function(noise.normal_from_words, jit_compile=True)(*words)
+    found = tf.function(noise.normal_from_words, jit_compile=True)(*words, further)
     np.testing.assert_allclose(found, exact, atol=2e-5)
-    assert exact[0] < -7.5
+    assert exact[0] < -reach
 
 
 def test_noise_is_gaussian_in_its_tails_and_independent():

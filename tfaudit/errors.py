@@ -13,6 +13,8 @@ class TfauditError(Exception):
 class SettingError(TfauditError, ValueError):
     """A setting, a model or a data set cannot be used."""
 
+    ag_pass_through = True  # Inside a tf.function, autograph would turn it into another class.
+
 
 class TrainerError(TfauditError, RuntimeError):
     """A user's trainer raised, hung, died or returned something unusable."""

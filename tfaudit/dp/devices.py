@@ -8,24 +8,35 @@ import keras
 import tensorflow as tf
 
 from tfaudit.config import DPConfig
-from tfaudit.dp.per_example import has_loops
+from tfaudit.dp import graphs
+from tfaudit.dp.layers import unique_layers
 from tfaudit.dp.rules import rule_for
 from tfaudit.dp.sampling import usual_batch_limit
-from tfaudit.dp.validation import walk
+from tfaudit.dp.scope import ExampleScope
+from tfaudit.dp.validation import trace_problems
 
 _MEMORY_FLOATS = 2**27
 _CACHE_FLOATS = 2**21
 _LEAST_USEFUL_CHUNK = 40  # Below this, starting a CPU's operations costs more than cache misses.
 _SLOW_IN_CPU_XLA = ("Conv", "DepthwiseConv", "MaxPool", "AvgPool")
+_NOT_IN_XLA = ("LookupTable", "PyFunc", "EagerPyFunc")
 _VIEWS = ("Identity", "Reshape", "ExpandDims", "Squeeze", "StopGradient", "ReadVariableOp")
 
 
 class Survey(NamedTuple):
-    """What one traced forward pass tells about a model's needs."""
+    """What one traced forward pass tells about a model's needs.
+
+    Attributes:
+        stacks: whether the step can be vectorized over several models.
+        repeatable: whether one key gives the same random draws, traced or not.
+    """
 
     floats_per_example: int
     prefers_xla: bool
-    has_loops: bool
+    stacks: bool
+    is_random: bool
+    repeatable: bool
+    problems: list[str]
 
     def chunk_size(self, config: DPConfig) -> int:
         """The batch in the fewest equal parts that fit a CPU's cache, or a GPU's memory."""
@@ -37,33 +48,48 @@ class Survey(NamedTuple):
 
 
 def survey(model: keras.Layer, forward: Callable[[Any], Any], one_example: Any) -> Survey:
-    def stateless(batch: Any) -> Any:
-        with keras.StatelessScope():
-            return forward(batch)
+    scopes = []
+
+    def traced(batch: Any) -> tf.Tensor:
+        scopes.append(ExampleScope(model, tf.zeros(2, tf.int32), weights))
+        return scopes[-1].run(forward, batch)
 
     specs = tf.nest.map_structure(lambda x: tf.TensorSpec(x.shape, x.dtype), one_example)
-    operations = (
-        tf.function(stateless, autograph=False).get_concrete_function(specs).graph.get_operations()
-    )
-    floats = sum(
-        tensor.shape.num_elements() or 0
-        for operation in operations
-        if operation.type not in _VIEWS
-        for tensor in operation.outputs
-    )
-    layers = [layer for _, layer in walk(model)]
+    weights = [tf.convert_to_tensor(variable.value) for variable in model.trainable_variables]
+    graph = tf.function(traced, autograph=False).get_concrete_function(specs).graph
+    found, layers = graphs.operations(graph), unique_layers(model)
+    tensors = [t for op in graph.get_operations() if op.type not in _VIEWS for t in op.outputs]
+    varies, flows = graphs.has_varying_shapes(graph), graphs.has_control_flow(found)
+
+    # Where the loss takes a gradient itself, or shapes vary, no rule applies.
+    general = varies or any("gradient" in op.name for op in found)
     never_explicit = {
         id(getattr(layer, rule.weight))
         for layer in layers
-        if (rule := rule_for(layer)) and not hasattr(layer, "kernel_size")
+        if (rule := rule_for(layer)) and not hasattr(layer, "kernel_size") and not general
     }
+    floats = sum(t.shape.num_elements() or 0 for t in tensors if t.op.type != "Placeholder")
+    floats += sum(math.prod(spec.shape) for spec in tf.nest.flatten(specs))
     floats += sum(
         math.prod(v.shape) for v in model.trainable_variables if id(v) not in never_explicit
     )
     # On a CPU, XLA speeds up everything but convolutions and pooling, which it slows severalfold.
-    slow = not has_gpu() and any(op.type.startswith(_SLOW_IN_CPU_XLA) for op in operations)
+    slow = not has_gpu() and any(op.type.startswith(_SLOW_IN_CPU_XLA) for op in found)
+    compiles = (
+        all(layer.supports_jit for layer in layers)
+        and not any(op.type.startswith(_NOT_IN_XLA) for op in found)
+        and not any(tensor.dtype == tf.string for tensor in tensors if tensor.op.type != "Const")
+        and not varies
+    )
+    unkeyed = any(op.type.startswith(("Random", "Truncated", "Multinomial")) for op in found)
+    keyed = scopes[-1].draws > 0
     return Survey(
-        floats, all(layer.supports_jit for layer in layers) and not slow, has_loops(operations)
+        floats,
+        prefers_xla=compiles and not slow,
+        stacks=not (flows or varies or keyed or unkeyed),
+        is_random=keyed or unkeyed,
+        repeatable=not (unkeyed or (keyed and flows) or any("PyFunc" in op.type for op in found)),
+        problems=list(trace_problems(model, scopes[-1], graph, found)),
     )
 
 

@@ -8,14 +8,23 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
 import tensorflow as tf
 
 _TINY = 1.2e-38  # Squares below this flush to zero in float32.
-_GRAM_ROUNDING = 2.0**-20
+_STRONG_CANCELLING = 16
 _FLOPS_PER_STORED_NUMBER = 32
 
 Keep = Callable[[tf.Tensor], tf.Tensor]
 """Zeroes the examples that must add nothing: a weight of 0 would not remove their NaNs."""
+
+
+class SquaredNorms(NamedTuple):
+    """For each example: a bound that rounding cannot break, and how much of it is only there
+    because positions cancel. `precise` forms need almost none of that."""
+
+    at_most: tf.Tensor
+    doubt: tf.Tensor | float = 0.0
 
 
 def _squares(values: tf.Tensor, axis: int | list[int] = -1) -> tf.Tensor:
@@ -33,8 +42,11 @@ class Explicit(NamedTuple):
     def cheapest(self, size: int) -> "Form":
         return self
 
-    def squared_norms(self) -> tf.Tensor:
-        return tf.einsum("bi,bi->b", self.gradient, self.gradient)
+    def precise(self) -> "Form":
+        return self
+
+    def squared_norms(self) -> SquaredNorms:
+        return SquaredNorms(tf.einsum("bi,bi->b", self.gradient, self.gradient))
 
     def weighted_sum(self, weights: tf.Tensor, keep: Keep, size: int) -> tf.Tensor:
         return weights[None] @ keep(self.gradient)
@@ -56,21 +68,57 @@ class OuterProducts(NamedTuple):
             return self
         return Explicit(self.explicit(size))
 
-    def squared_norms(self) -> tf.Tensor:
+    def precise(self) -> "Form":
+        if self.inputs.shape[1] == 1:
+            return self
+        return OuterProducts(*(tf.cast(part, tf.float64) for part in self))
+
+    def squared_norms(self) -> SquaredNorms:
         floors = [_TINY * math.prod(part.shape[1:]) for part in self]
         if self.inputs.shape[1] == 1:
             left, right = (_squares(part, [1, 2]) for part in self)
-            return (left + floors[0]) * (right + floors[1])
+            return SquaredNorms((left + floors[0]) * (right + floors[1]))
         grams = [tf.matmul(part, part, transpose_b=True) for part in self]
         left, right = map(tf.linalg.diag_part, grams)  # Each position's own squares.
-        # Positions can cancel, and then rounding could hide a long gradient. Allow for it.
-        apart = tf.reduce_sum(left * right, 1)
+        total = tf.reduce_sum(tf.reduce_sum(grams[0] * grams[1], 2), 1)
         lost = _TINY * (tf.reduce_sum(left + right, 1) + sum(floors))
-        total = tf.reduce_sum(grams[0] * grams[1], [1, 2])
-        return tf.abs(total) + _GRAM_ROUNDING * apart + lost * math.prod(self.inputs.shape[1:])
+        found = tf.abs(total) + lost * math.prod(self.inputs.shape[1:])
+        at_most = self._with_rounding(found, grams, [tf.sqrt(left), tf.sqrt(right)])
+        cancels = _STRONG_CANCELLING * total < tf.reduce_sum(left * right, 1)
+        doubt = tf.where(cancels, at_most - found, tf.zeros_like(found))
+        return SquaredNorms(tf.cast(at_most, tf.float32), tf.cast(doubt, tf.float32))
+
+    def _with_rounding(
+        self, found: tf.Tensor, grams: list[tf.Tensor], lengths: list[tf.Tensor]
+    ) -> tf.Tensor:
+        """Adds the most that rounding can have hidden, or can add to the weighted sum.
+
+        In any order, a sum of n products errs by at most γ(n) = n·u / (1 − n·u) times the sum of
+        their sizes, for the unit roundoff u. So each Gram entry errs by at most γ(its width)
+        times two positions' lengths, and that error is multiplied by the other matrix's entry.
+        """
+        positions, unit = self.inputs.shape[1], np.finfo(found.dtype.as_numpy_dtype).eps / 2
+
+        def gamma(terms: int) -> float:
+            return float(terms * unit / max(1 - terms * unit, unit))
+
+        def weighted_size(gram: tf.Tensor, length: tf.Tensor) -> tf.Tensor:
+            return tf.reduce_sum(tf.reduce_sum(tf.abs(gram) * length[:, None], 2) * length, 1)
+
+        # The first also covers adding up the products, along one axis and then the other.
+        errors = gamma(self.inputs.shape[2] + 2 * positions), gamma(self.gradients.shape[2])
+        aligned = tf.reduce_sum(lengths[0] * lengths[1], 1)  # The norm if nothing cancelled.
+        hidden = (
+            errors[0] * weighted_size(grams[1], lengths[0])
+            + errors[1] * weighted_size(grams[0], lengths[1])
+            + errors[0] * errors[1] * aligned**2
+        )
+        slack = (1 + sum(errors)) ** 2  # The lengths, and these sums, are rounded too.
+        return (tf.sqrt(found + slack * hidden) + slack * gamma(positions + 1) * aligned) ** 2
 
     def weighted_sum(self, weights: tf.Tensor, keep: Keep, size: int) -> tf.Tensor:
         inputs, gradients = (tf.reshape(keep(part), [-1, part.shape[2]]) for part in self)
+        weights = tf.cast(weights, inputs.dtype)
         weights = tf.reshape(tf.tile(weights[:, None], [1, self.inputs.shape[1]]), [-1])
         if gradients.shape[1] < inputs.shape[1]:
             # XLA's CPU products are slow on a transposed operand, so transpose the narrow one.
@@ -98,8 +146,11 @@ class Lookups(NamedTuple):
         merged = tf.reshape(self._add_up(first, positions), [-1, *self.gradients.shape[1:]])
         return Lookups(self.rows, merged)
 
-    def squared_norms(self) -> tf.Tensor:
-        return _squares(self.gradients, [1, 2])
+    def precise(self) -> "Form":
+        return self
+
+    def squared_norms(self) -> SquaredNorms:
+        return SquaredNorms(_squares(self.gradients, [1, 2]))
 
     def weighted_sum(self, weights: tf.Tensor, keep: Keep, size: int) -> tf.Tensor:
         scaled = keep(self.gradients) * weights[:, None, None]

@@ -1,58 +1,243 @@
-"""What a model's weights have spent of the privacy budget."""
+"""What a model's weights have spent of the privacy budget.
 
+The record stays with each trained variable, in whatever model it is put next, and a copy of its
+values finds the record again by their digest. Values that training here did not produce show
+that something else changed them.
+"""
+
+import contextlib
+import dataclasses
+import hashlib
+import json
 import secrets
-import weakref
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
 
+import keras
 import numpy as np
 import tensorflow as tf
 
 from tfaudit.bounds.upper import Spend
-from tfaudit.dp.validation import walk
+from tfaudit.dp.layers import unique_layers
 from tfaudit.errors import SettingError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
-_spent_by_layer: weakref.WeakKeyDictionary[Any, dict[int, Spend]] = weakref.WeakKeyDictionary()
+OWN_LOOP = "private_step has trained them, on batches that tfaudit did not draw"
+_CHANGED = "something other than this model's fit has changed them"
+_NOT_SAVED = "they come from a file that does not hold their budget"
 
 
-class Ledger:
-    """One row for each call of `fit`: format, tag, rate, noise multiplier, repeats.
+class Charge(NamedTuple):
+    """Steps at one noise level. Tags let charges from any source merge: loading an older
+    checkpoint refunds nothing, and charges nothing twice.
 
-    What is spent stays with the layers that were trained, in whatever model they are put next.
-    The rows are also in `variable`, so that a tf.train.Checkpoint carries them. Tags let rows
-    from any source merge: loading an older checkpoint refunds nothing, and charges nothing twice.
+    Attributes:
+        fixed_size: whether the records' places mattered, so that none can simply be added.
+        steered_by: what chose how training went, from figures that are not private.
+        planned: the repeats that are paid for when training is steered, however few are taken.
+        unknown: why nothing is known of some training. Then there is no ε.
     """
 
-    def __init__(self, model: Any) -> None:
+    tag: int
+    rate: float = 1.0
+    noise_multiplier: float = 0.0
+    repeats: int = 1
+    fixed_size: bool = False
+    steered_by: str = ""
+    planned: int = 0
+    unknown: str = ""
+
+    @property
+    def spend(self) -> Spend:
+        return Spend(self.rate, self.noise_multiplier, max(self.repeats, self.planned))
+
+
+def new_tag() -> int:
+    return secrets.randbits(50)  # Exact in any JSON reader, and unrelated to any seed.
+
+
+def _unknown(reason: str) -> Charge:
+    return Charge(int(_digest(np.array(reason))[:12], 16), unknown=reason)
+
+
+@dataclasses.dataclass
+class _History:
+    """One variable's charges, and the digests of the values for which they are the whole story."""
+
+    charges: dict[int, Charge] = dataclasses.field(default_factory=dict)
+    values: set[str] = dataclasses.field(default_factory=set)
+    in_training: bool = False
+
+    def add(self, charges: Iterable[Charge]) -> None:
+        for charge in charges:
+            held = self.charges.get(charge.tag, charge)
+            self.charges[charge.tag] = max(held, charge, key=lambda c: (c.repeats, c.planned))
+
+
+_trained_values: dict[str, _History] = {}
+
+
+def _history(variable: keras.Variable) -> _History:
+    history: _History = vars(variable).setdefault("_privacy_history", _History())
+    return history
+
+
+def _digest(values: np.ndarray) -> str:
+    return hashlib.sha256(np.ascontiguousarray(values).view(np.uint8).data).hexdigest()[:16]
+
+
+def mark_unknown(model: keras.Layer, reason: str) -> None:
+    for variable in model.trainable_weights:
+        _history(variable).add([_unknown(reason)])
+
+
+class Ledger(tf.train.experimental.PythonState):
+    """The charges of one model. A tf.train.Checkpoint saves and restores it by itself."""
+
+    def __init__(self, model: keras.Model) -> None:
         self._model = model
-        with tf.init_scope():
-            self.variable = tf.Variable(np.zeros((0, 5)), shape=(None, 5), trainable=False)
+        self._own = _History()  # Also holds what is loaded before the model has variables.
+        self._plain_steps = self._steps_of_plain_fit()
+        self.charges()  # Weights that were copied in are known now, and may not be later.
 
-    def new_tag(self) -> int:
-        return secrets.randbits(50)  # Exact in a float64, and unrelated to any seed.
-
-    def charge(self, tag: int, spend: Spend) -> None:
-        """Sets what one call of `fit` has spent so far."""
-        self.merge(np.array([[FORMAT_VERSION, tag, *spend]], float))
-
-    def merge(self, rows: np.ndarray) -> None:
-        layers = [layer for _, layer in walk(self._model)]
-        found = [item for layer in layers for item in _spent_by_layer.get(layer, {}).items()]
-        for version, tag, rate, noise, repeats in [*self.variable.numpy().tolist(), *rows.tolist()]:
-            if version > FORMAT_VERSION:
-                raise SettingError("This model was saved by a newer tfaudit. Upgrade to load it.")
-            found.append((int(tag), Spend(rate, noise, int(repeats))))
-        entries = dict(sorted(found, key=lambda item: (item[0], item[1].repeats)))
-        for layer in layers:
-            if layer.trainable_weights:
-                _spent_by_layer[layer] = entries
-        table = [[FORMAT_VERSION, tag, *spend] for tag, spend in entries.items()]
-        self.variable.assign(np.reshape(np.array(table, float), (-1, 5)))
-
-    def rows(self) -> np.ndarray:
-        self.merge(np.zeros((0, 5)))
-        return self.variable.numpy()
+    def charges(self) -> list[Charge]:
+        if (steps := self._steps_of_plain_fit()) > self._plain_steps:
+            mark_unknown(self._model, _CHANGED)
+        self._plain_steps = steps
+        found = _History(dict(self._own.charges))
+        for variable in self._model.weights:
+            if not _review(variable):
+                found.add([_unknown(_CHANGED)])
+            found.add(_history(variable).charges.values())
+        return sorted(found.charges.values())
 
     def spends(self) -> list[Spend]:
-        return [Spend(rate, noise, int(count)) for _, _, rate, noise, count in self.rows().tolist()]
+        return [charge.spend for charge in self.charges()]
+
+    @contextlib.contextmanager
+    def training(self) -> Iterator[None]:
+        """While `fit` runs, all that happens to the weights follows from its steps."""
+        self._add(self.charges(), self._model.trainable_weights)
+        histories = [self._own, *map(_history, self._model.trainable_weights)]
+        for history in histories:
+            history.in_training = True
+        try:
+            self.charges()
+            yield
+        finally:
+            self.charges()
+            for history in histories:
+                history.in_training = False
+
+    def charge(self, charge: Charge) -> None:
+        """Sets what one call of `fit` has spent at one noise level so far."""
+        for history in (self._own, *map(_history, self._model.trainable_weights)):
+            history.charges[charge.tag] = charge
+
+    def vouch(self, charges: Iterable[Charge]) -> None:
+        """Takes these charges, and those already known, as the whole story of today's weights."""
+        known = [charge for charge in self.charges() if not charge.unknown]
+        variables = self._involved()
+        self._own.charges = {}
+        for variable in variables:
+            history = _history(variable)
+            history.charges = {}
+            history.values.add(_digest(variable.numpy()))
+        self._add([*known, *charges], variables)
+
+    def serialize(self) -> str:
+        charges = [charge._asdict() for charge in self.charges()]
+        involved = set(map(id, self._involved())) if charges else ()
+        values = {
+            place: _digest(variable.numpy())
+            for place, variable in enumerate(self._model.weights)
+            if id(variable) in involved
+        }
+        return json.dumps({"format": FORMAT_VERSION, "charges": charges, "values": values})
+
+    def deserialize(self, text: str | bytes) -> None:
+        saved = json.loads(text)
+        if saved["format"] > FORMAT_VERSION:
+            raise SettingError("This model was saved by a newer tfaudit. Upgrade to load it.")
+        charges = charges_from(saved["charges"])
+        if self._own.in_training:  # Restored by a fit that goes on with the plan, and pays for it.
+            charges = [charge._replace(planned=0) for charge in charges]
+        digests, loaded = set(saved["values"].values()), _History()
+        loaded.add(charges)
+        weights = enumerate(self._model.weights)
+        trained = [variable for place, variable in weights if str(place) in saved["values"]]
+        for variable in trained:
+            _history(variable).values |= digests
+        _trained_values.update(dict.fromkeys(digests, loaded))
+        self._add(charges, trained)
+
+    def load_format_1(self, rows: np.ndarray) -> None:
+        """Rows of format, tag, rate, noise multiplier and repeats. They say nothing of which
+        weights were trained, nor whether a rate of 1 was a shuffle."""
+        charges = [
+            Charge(int(tag), rate, noise, int(repeats), fixed_size=rate == 1)
+            for _, tag, rate, noise, repeats in rows.tolist()
+        ]
+        for history in (self._own, *map(_history, self._model.weights)):
+            history.charges.pop(_unknown(_NOT_SAVED).tag, None)
+            history.values.clear()
+            history.add(charges)
+
+    def expect_format_1(self) -> None:
+        """Until those rows come, nothing is known. An .h5 file never held them."""
+        self._add([_unknown(_NOT_SAVED)], self._model.weights)
+
+    def _add(self, charges: list[Charge], variables: Iterable[keras.Variable]) -> None:
+        for history in (self._own, *map(_history, variables)):
+            history.add(charges)
+
+    def _involved(self) -> list[keras.Variable]:
+        return [v for v in self._model.weights if v.trainable or _history(v).charges]
+
+    def _steps_of_plain_fit(self) -> int:
+        """Before the first private step, only this tells training from loading a start."""
+        optimizers = (getattr(layer, "optimizer", None) for layer in unique_layers(self._model))
+        return sum(int(o.iterations) for o in optimizers if isinstance(o, keras.Optimizer))
+
+
+def _review(variable: keras.Variable) -> bool:
+    """Brings a variable's history up to date. Returns whether it explains today's values."""
+    history, values = _history(variable), variable.numpy()
+    if (digest := _digest(values)) in history.values:
+        return True
+    varied = values.size and values.min() != values.max()  # Many variables start as constants.
+    if history.in_training:
+        if varied and history.values:
+            _trained_values[digest] = _History(dict(history.charges))
+    elif varied and digest in _trained_values:
+        history.add(_trained_values[digest].charges.values())
+    elif history.values or not history.charges:
+        return not history.values
+    history.values.add(digest)
+    return True
+
+
+def charges_from(budget: Any) -> list[Charge]:
+    """From the dicts that `PrivateModel.budget` gives."""
+    try:
+        charges = [Charge(**entry) for entry in budget]
+        if all(0 < c.rate <= 1 and min(c.noise_multiplier, c.repeats) >= 0 for c in charges):
+            return charges
+    except TypeError:
+        pass
+    raise SettingError(f"Expected a private model's budget or a DPConfig, not {budget!r:.200}.")
+
+
+class Format1Rows(tf.__internal__.tracking.Trackable):
+    """Stands where checkpoints of format 1 have a variable, and hands its rows to the ledger."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+
+    def _serialize_to_tensors(self) -> dict[str, tf.Tensor]:
+        return {"VARIABLE_VALUE": tf.zeros((0, 5), tf.float64)}
+
+    def _restore_from_tensors(self, tensors: dict[str, tf.Tensor]) -> None:
+        if len(rows := tensors["VARIABLE_VALUE"].numpy()):
+            self._ledger.load_format_1(rows)

@@ -1,7 +1,9 @@
 """The Keras model that trains privately."""
 
 import dataclasses
+import logging
 import math
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import keras
@@ -9,19 +11,38 @@ import numpy as np
 
 from tfaudit.bounds import upper
 from tfaudit.config import DPConfig
-from tfaudit.dp.epochs import Run
-from tfaudit.dp.examples import gather_examples
-from tfaudit.dp.ledger import Ledger
+from tfaudit.dp import preflight, validation
+from tfaudit.dp.epochs import Run, noise_multiplier
+from tfaudit.dp.examples import Examples, gather_examples
+from tfaudit.dp.layers import paths_of
+from tfaudit.dp.ledger import Charge, Format1Rows, Ledger, charges_from, new_tag
+from tfaudit.dp.monitoring import Monitor
 from tfaudit.dp.optimizer import DPOptimizer
-from tfaudit.dp.statement import privacy_statement
+from tfaudit.dp.statement import privacy_statement, why_withheld
 from tfaudit.dp.training import Training
-from tfaudit.dp.validation import validate_model, validate_strategy
 from tfaudit.errors import SettingError, require_count, require_number
 
+_log = logging.getLogger("tfaudit")
 
-def make_private(model: keras.Model) -> "PrivateModel":
-    """A model that trains `model`'s own weights with DP-SGD. `.model` is the plain one."""
-    return model if isinstance(model, PrivateModel) else PrivateModel(model)
+
+def make_private(
+    model: keras.Model,
+    *,
+    public: Sequence[keras.Layer | str] = (),
+    spent: list[dict[str, Any]] | DPConfig | None = None,
+) -> "PrivateModel":
+    """A model that trains `model`'s own weights with DP-SGD. `.model` is the plain one.
+
+    Args:
+        public: layers, or their names, that were adapted to public data only.
+        spent: what today's weights have spent on your data, where tfaudit cannot see it: another
+            private model's `budget`, the `DPConfig` of a loop of your own, or [] for nothing
+            more. It is added to what is known, and ε is no longer withheld.
+    """
+    private = model if isinstance(model, PrivateModel) else PrivateModel(model)
+    private._declare(public, spent)
+    validation.refuse(private._problems())
+    return private
 
 
 @keras.saving.register_keras_serializable("tfaudit")
@@ -29,11 +50,12 @@ class PrivateModel(keras.Model):
     """Compile it with a `DPOptimizer`. Everything but `fit` works as in Keras."""
 
     def __init__(self, model: keras.Model, **kwargs: Any) -> None:
-        validate_model(model)
+        validation.require_model(model)
         super().__init__(**{"name": f"private_{model.name}", "autocast": False, **kwargs})
         self.model = model
         self._ledger = Ledger(model)
-        self._ledger_variable = self._ledger.variable  # For tf.train.Checkpoint to find.
+        self._ledger_variable = Format1Rows(self._ledger)
+        self._public: frozenset[str] = frozenset()
         self._training: Training | None = None
         if hasattr(model, "output_names"):
             self.output_names = model.output_names
@@ -42,13 +64,44 @@ class PrivateModel(keras.Model):
     def call(self, inputs: Any, training: bool | None = None) -> Any:
         return self.model(inputs, training=training)
 
+    @property
+    def budget(self) -> list[dict[str, Any]]:
+        """What these weights have spent, as plain data for `make_private(model, spent=…)`."""
+        return [charge._asdict() for charge in self._ledger.charges()]
+
     def epsilon(self, delta: float = 1e-5, neighbours: str = "add") -> float:
-        """The ε of every step that `fit` has taken on these weights, saved runs included."""
-        return upper.epsilon_spent(self._ledger.spends(), delta, neighbours)
+        """The ε of every step that `fit` has taken on these weights, saved runs included.
+
+        It is inf, and the log says why, if anything else has trained them.
+        """
+        charges = self._ledger.charges()
+        found = upper.epsilon_spent([charge.spend for charge in charges], delta, neighbours)
+        if reason := self._why_withheld(charges):
+            _log.warning("%s", reason)
+        return math.inf if reason else found
 
     def privacy_statement(self, delta: float = 1e-5) -> str:
         """What that ε covers and what it does not, in plain words."""
-        return privacy_statement(self._ledger.spends(), delta)
+        charges = self._ledger.charges()
+        return self._why_withheld(charges) or privacy_statement(
+            charges, delta, sorted(self._public)
+        )
+
+    def _why_withheld(self, charges: list[Charge]) -> str | None:
+        adapted = " ".join(validation.adapted_problems(self.model, self._public))
+        return why_withheld(charges) or (adapted and f"No ε holds: {adapted}") or None
+
+    def _declare(self, public: Sequence[keras.Layer | str], spent: Any) -> None:
+        self._public |= paths_of(self.model, public)
+        if isinstance(spent, DPConfig):
+            fixed_size = spent.sampling != "poisson"
+            self._ledger.vouch([Charge(new_tag(), *upper.spend_of(spent), fixed_size=fixed_size)])
+        elif spent is not None:
+            self._ledger.vouch(charges_from(spent))
+
+    def _problems(self) -> list[str]:
+        adapted = validation.adapted_problems(self.model, self._public)
+        return [*validation.model_problems(self.model), *adapted]
 
     def compile(
         self,
@@ -111,82 +164,76 @@ class PrivateModel(keras.Model):
         """
         if self._training is None:
             raise SettingError("Call compile() before fit().")
-        validate_model(self.model)
-        validate_strategy(self.distribute_strategy)
         require_number("delta", delta, below=1)
         for name, value in (("steps_per_epoch", steps_per_epoch), ("chunk_size", chunk_size)):
             require_count(name, 1 if value is None else value)
         require_count("epochs", epochs, least=0)
+        if target_epsilon is not None:
+            require_number("target_epsilon", target_epsilon)
+        noise_multiplier(self.optimizer.noise_multiplier, target_epsilon)
         examples, dataset_batch_size = gather_examples(self.model, x, y, sample_weight)
-        if validation_split and validation_data is None:
-            examples, held_out = examples.split(validation_split)
-            validation_data = keras.utils.pack_x_y_sample_weight(*held_out)
-        if class_weight:
-            examples = examples.with_class_weights(class_weight)
+        held_out = bool(validation_split) and validation_data is None
+        if held_out:
+            examples, last = examples.split(validation_split)
+            validation_data = last.for_keras
+        examples = _weighted(examples, class_weight)
         if batch_size is None:
             batch_size = min(dataset_batch_size or 32, examples.count)
         epoch = DPConfig(batch_size=batch_size, epochs=1, sampling=sampling, records=examples.count)
         steps = steps_per_epoch or epoch.steps
         epoch = dataclasses.replace(epoch, epochs=math.ceil(steps / epoch.steps))
-        epoch = self._with_noise(epoch, steps, epochs - initial_epoch, target_epsilon, delta)
 
-        run = Run(self, self._training, self._ledger, examples, epoch, steps, chunk_size)
+        self._build_for(examples)
+        program = self._training.program(examples, epoch, chunk_size, self._problems())
+        run = Run(self, program, self._ledger, epoch, steps, delta, held_out)
         if not isinstance(callbacks, keras.callbacks.CallbackList):
             callbacks = keras.callbacks.CallbackList(
                 callbacks, True, verbose != 0, self, verbose=verbose, epochs=epochs, steps=steps
             )
-        self.stop_training = False
-        callbacks.on_train_begin()
-        logs: dict[str, Any] = {}
-        for number in range(getattr(self, "_initial_epoch", None) or initial_epoch, epochs):
-            callbacks.on_epoch_begin(number)
-            logs = {"epsilon": run.epoch(callbacks, delta)}
-            if unsafe_training_metrics:
-                logs |= self._metrics_on(tuple(examples), batch_size=batch_size)
-            due = (
-                number + 1 in validation_freq
-                if isinstance(validation_freq, list)
-                else (number + 1) % validation_freq == 0
-            )
-            if validation_data is not None and due:
-                options = {
-                    "batch_size": validation_batch_size or batch_size,
-                    "steps": validation_steps,
-                }
-                found = self._metrics_on(validation_data, callbacks=callbacks, **options)
-                logs |= {f"val_{name}": value for name, value in found.items()}
-            callbacks.on_epoch_end(number, logs)
-            if self.stop_training:
-                break
-        self.optimizer.finalize_variable_values(self.trainable_variables)
-        callbacks.on_train_end(logs)
+        monitor = Monitor(
+            self,
+            callbacks,
+            examples.for_keras if unsafe_training_metrics else None,
+            validation_data,
+            validation_freq,
+            {"batch_size": validation_batch_size or batch_size, "steps": validation_steps},
+        )
+        with self._ledger.training():
+            try:
+                self._train(run, monitor, range(initial_epoch, epochs), target_epsilon)
+            except BaseException:
+                run.abandon()
+                raise
         return self.history
 
-    def _with_noise(
-        self, epoch: DPConfig, steps: int, epochs: int, target_epsilon: float | None, delta: float
-    ) -> DPConfig:
-        multiplier = self.optimizer.noise_multiplier
-        if (multiplier is None) == (target_epsilon is None):
-            raise SettingError(
-                "Give either the optimizer a noise_multiplier, or fit a target_epsilon."
-            )
-        if target_epsilon is not None:
-            spend = upper.spend_of(epoch, steps)
-            planned = spend._replace(repeats=spend.repeats * max(epochs, 1))
-            multiplier = upper.noise_for(
-                planned, target_epsilon, delta, spent=self._ledger.spends()
-            )
-        return dataclasses.replace(
-            epoch, l2_norm_clip=self.optimizer.l2_norm_clip, noise_multiplier=multiplier
-        )
+    def _build_for(self, examples: Examples) -> None:
+        strategy = self.model.distribute_strategy
+        validation.validate_strategy(self.distribute_strategy, self.model, self.optimizer)
+        validation.validate_strategy(strategy, self.model, self.optimizer)
+        with strategy.scope():
+            if not self.built:  # From shapes alone, so that no layer learns from a real record.
+                self(preflight.synthetic(examples).as_tensors()["x"])
+            self.optimizer.build(self.trainable_variables)
 
-    def _metrics_on(self, data: Any, **options: Any) -> dict[str, Any]:
-        parts = keras.utils.unpack_x_y_sample_weight(data)
-        found = self.evaluate(
-            parts[0], parts[1], sample_weight=parts[2], verbose=0, return_dict=True, **options
-        )
-        self.reset_metrics()  # Their state would be saved with the model.
-        return found
+    def _train(
+        self, run: Run, monitor: Monitor, epochs: range, target_epsilon: float | None
+    ) -> None:
+        callbacks, logs = monitor.callbacks, dict[str, Any]()
+        self.stop_training, self._initial_epoch = False, None
+        monitor.begin()
+        epochs = range(self._initial_epoch or epochs.start, epochs.stop)  # BackupAndRestore's.
+        run.plan(len(epochs), target_epsilon)
+        run.steer(monitor.steering())
+        for number in epochs:
+            callbacks.on_epoch_begin(number)
+            logs = {"epsilon": run.epoch(callbacks)} | monitor.metrics(number)
+            callbacks.on_epoch_end(number, logs)
+            if self.stop_training:
+                run.steer(monitor.steering(stopped=True))
+                break
+        if run.has_trained:
+            self.optimizer.finalize_variable_values(self.trainable_variables)
+        callbacks.on_train_end(logs)
 
     def train_step(self, data: Any) -> NoReturn:
         raise SettingError(
@@ -194,13 +241,36 @@ class PrivateModel(keras.Model):
             "loop of your own, use tfaudit.private_step."
         )
 
+    def export(self, *args: Any, **kwargs: Any) -> Any:
+        """Exports the plain model, for inference."""
+        return self.model.export(*args, **kwargs)
+
+    def load_weights(self, filepath: Any, *args: Any, **kwargs: Any) -> None:
+        if str(filepath).endswith((".h5", ".hdf5")) and not str(filepath).endswith(".weights.h5"):
+            raise SettingError(
+                f"Loading only the weights of {filepath} would leave their budget behind. Use "
+                "keras.models.load_model, or save as .keras or .weights.h5."
+            )
+        super().load_weights(filepath, *args, **kwargs)
+
     def get_config(self) -> dict[str, Any]:
-        return {"model": keras.saving.serialize_keras_object(self.model), "name": self.name}
+        return {
+            "model": keras.saving.serialize_keras_object(self.model),
+            "name": self.name,
+            "public": sorted(self._public),
+            "budget": self._ledger.serialize(),  # An .h5 file has no other place for it.
+        }
 
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> "PrivateModel":
         model = keras.saving.deserialize_keras_object(config["model"], custom_objects)
-        return cls(model, name=config["name"])
+        private = cls(model, name=config["name"])
+        private._public = frozenset(config.get("public", ()))
+        if "budget" in config:
+            private._ledger.deserialize(config["budget"])
+        else:
+            private._ledger.expect_format_1()
+        return private
 
     def get_compile_config(self) -> dict[str, Any] | None:
         config = super().get_compile_config()
@@ -208,11 +278,32 @@ class PrivateModel(keras.Model):
 
     def compile_from_config(self, config: dict[str, Any]) -> None:
         self.compile(**keras.saving.deserialize_keras_object(config))
+        self.built = self.model.built  # Keras builds it only after `from_config`.
         if self.built:
             self.optimizer.build(self.trainable_variables)
 
     def save_own_variables(self, store: Any) -> None:
-        store["ledger"] = self._ledger.rows()
+        store["budget"] = np.frombuffer(self._ledger.serialize().encode(), np.uint8)
 
     def load_own_variables(self, store: Any) -> None:
-        self._ledger.merge(np.asarray(store["ledger"]))
+        if "budget" in store.keys():  # noqa: SIM118
+            self._ledger.deserialize(np.asarray(store["budget"]).tobytes())
+        else:
+            self._ledger.load_format_1(np.asarray(store["ledger"]))
+
+
+# An .h5 file names classes without their package.
+keras.saving.get_custom_objects().update(PrivateModel=PrivateModel, DPOptimizer=DPOptimizer)
+
+
+def _weighted(examples: Examples, class_weight: dict[int, float] | None) -> Examples:
+    if class_weight:
+        return examples.with_class_weights(class_weight)
+    weights = [part for part in keras.tree.flatten(examples.sample_weight) if part is not None]
+    if any(len(np.unique(part[part > 0])) > 1 for part in weights):
+        # Only a weight that is known beforehand may set a clip norm: the largest here is data.
+        _log.warning(
+            "sample_weight scales each loss before clipping, so it has no effect on an example "
+            "whose gradient is still longer than l2_norm_clip. class_weight has no such limit."
+        )
+    return examples

@@ -9,22 +9,29 @@ import numpy as np
 import tensorflow as tf
 
 from tfaudit.dp import noise
+from tfaudit.dp.ledger import OWN_LOOP, mark_unknown
+from tfaudit.dp.scope import replaced
 from tfaudit.dp.step import Batch, Mechanism, PrivateStep
 from tfaudit.dp.validation import validate_strategy
 from tfaudit.errors import SettingError, require_count, require_number
 
 _LARGEST_DEFAULT_CHUNK = 320
+_SETTINGS = ("l2_norm_clip", "noise_multiplier")
 
 
 class _Randomness:
-    """Holds what must never be saved. Keras and checkpoints skip plain objects."""
+    """Holds what must never be saved. Keras and checkpoints skip plain objects.
+
+    A loop of the user's own is traced once, so it reads its step and its settings from variables.
+    """
 
     def __init__(self, seed: int | None) -> None:
         self._seed = seed
         self.loop_secret = noise.draw_secret(self.generator(0))
         with tf.init_scope():
-            first = tf.VariableAggregation.ONLY_FIRST_REPLICA
-            self.loop_steps = tf.Variable(0, dtype=tf.int64, trainable=False, aggregation=first)
+            options = {"trainable": False, "aggregation": tf.VariableAggregation.ONLY_FIRST_REPLICA}
+            self.loop_steps = tf.Variable(0, dtype=tf.int64, **options)
+            self.loop_settings = {name: tf.Variable(math.nan, **options) for name in _SETTINGS}
 
     def generator(self, stream: int) -> np.random.Generator:
         return np.random.default_rng(None if self._seed is None else [self._seed, stream])
@@ -50,9 +57,6 @@ class DPOptimizer(keras.optimizers.Optimizer):
         noise_multiplier: float | None = None,
         seed: int | None = None,
     ) -> None:
-        require_number("l2_norm_clip", l2_norm_clip)
-        if noise_multiplier is not None:
-            require_number("noise_multiplier", noise_multiplier, zero=True)
         if seed is not None:
             require_count("seed", seed, least=0)
         inner = keras.optimizers.get(optimizer)
@@ -63,10 +67,33 @@ class DPOptimizer(keras.optimizers.Optimizer):
                 "DPOptimizer wraps one ordinary Keras optimizer, without loss scaling."
             )
         super().__init__(learning_rate=0.0, name="dp_optimizer")
+        for option in inner.get_config().keys() - {"name"}:  # They are the inner optimizer's.
+            self.__dict__.pop(option, None)
         self.inner_optimizer = inner
-        self.l2_norm_clip = float(l2_norm_clip)
-        self.noise_multiplier = None if noise_multiplier is None else float(noise_multiplier)
         self.randomness = _Randomness(seed)
+        self.l2_norm_clip = l2_norm_clip
+        self.noise_multiplier = noise_multiplier
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or "inner_optimizer" not in vars(self):
+            raise AttributeError(name)
+        return getattr(self.inner_optimizer, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """A new clip norm or noise multiplier holds from the next step on."""
+        inner = vars(self).get("inner_optimizer")
+        if name in _SETTINGS and (value is not None or name == "l2_norm_clip"):
+            require_number(name, value, zero=name == "noise_multiplier")
+            value = float(value)
+            with tf.init_scope():
+                self.randomness.loop_settings[name].assign(value)
+        if inner is not None and name not in vars(self) and name in vars(inner) and name[0] != "_":
+            setattr(inner, name, value)
+        else:
+            super().__setattr__(name, value)
+
+    def exclude_from_weight_decay(self, *args: Any, **kwargs: Any) -> None:
+        self.inner_optimizer.exclude_from_weight_decay(*args, **kwargs)
 
     def build(self, variables: list[Any]) -> None:
         if not self.inner_optimizer.built:
@@ -116,6 +143,10 @@ class DPOptimizer(keras.optimizers.Optimizer):
         return cls(**{**config, "optimizer": inner})
 
 
+def _replica() -> int:
+    return int(tf.get_static_value(tf.distribute.get_replica_context().replica_id_in_sync_group))
+
+
 def apply_private_step(
     optimizer: DPOptimizer,
     step: PrivateStep,
@@ -125,12 +156,21 @@ def apply_private_step(
     number: Any,
 ) -> None:
     """One update of the model's variables, from this replica's part of the batch."""
-    validate_strategy(tf.distribute.get_strategy())
-    variables = step.model.trainable_variables
-    replicas = tf.distribute.get_replica_context().num_replicas_in_sync
+    validate_strategy(tf.distribute.get_strategy(), step.model, optimizer)
+    variables, replicas = step.model.trainable_variables, tf.distribute.get_replica_context()
     weights = [tf.convert_to_tensor(variable.value) for variable in variables]
-    gradients = step.gradient(weights, batch, mechanism, secret, number, replicas)
-    optimizer.inner_optimizer.apply(gradients, variables)
+    gradients = step.gradient(weights, batch, mechanism, secret, number, leads=_replica() == 0)
+    if replicas.num_replicas_in_sync == 1:
+        optimizer.inner_optimizer.apply(gradients, variables)
+        return
+
+    # On a replica, Keras would clip or accumulate that replica's part, which lacks the noise.
+    def apply_once(strategy: tf.distribute.Strategy, totals: Any) -> None:
+        total = strategy.experimental_local_results(totals)[0]
+        with replaced(strategy.extended, "_use_merge_call", lambda: False):  # They have merged.
+            optimizer.inner_optimizer.apply(total, variables)
+
+    replicas.merge_call(apply_once, (replicas.all_reduce("SUM", gradients),))
 
 
 @tf.autograph.experimental.do_not_convert
@@ -176,11 +216,16 @@ def private_step(
             lambda part: tf.gather(part, positions), padded
         ), positions >= 0
 
+    mark_unknown(model, OWN_LOOP)
+    randomness = optimizer.randomness
+    settings = (tf.convert_to_tensor(randomness.loop_settings[name]) for name in _SETTINGS)
     apply_private_step(
         optimizer,
         PrivateStep(model, lambda examples: loss(*examples), chunk_size, xla=True),
         Batch(fetch, 0, size, size),
-        Mechanism(optimizer.l2_norm_clip, optimizer.noise_multiplier, float(batch_size)),
-        tf.constant(optimizer.randomness.loop_secret),
-        tf.convert_to_tensor(optimizer.randomness.loop_steps.assign_add(1)),
+        Mechanism._make([*settings, float(batch_size)]),
+        tf.constant(
+            randomness.loop_secret + np.array([[0], [_replica()]], np.uint32)
+        ),  # Own masks.
+        tf.convert_to_tensor(randomness.loop_steps.assign_add(1)),
     )

@@ -42,7 +42,7 @@ def clipping_rule(*layer_classes: type, weight: str) -> Callable[[Describe], Des
 
 
 def rule_for(layer: keras.Layer) -> Rule | None:
-    rule = _RULES.get(type(layer))
+    rule = _RULES.get(type(layer)) if layer.built and "call" not in vars(layer) else None
     # Under LoRA or quantization the attribute is a computed tensor, or frozen.
     weight = getattr(layer, rule.weight) if rule else None
     return rule if isinstance(weight, keras.Variable) and weight.trainable else None

@@ -9,6 +9,8 @@ import numpy as np
 
 from tfaudit.config import DPConfig
 
+_MOST_ROWS_DRAWN = 2**22
+
 
 class Schedule(NamedTuple):
     """Step t uses the records `rows[offsets[t]:offsets[t + 1]]`."""
@@ -36,6 +38,13 @@ def draw_schedule(config: DPConfig, rng: np.random.Generator) -> Schedule:
     # One length for all draws, so that XLA compiles once. No record is ever cut to fit.
     padding = -len(rows) % _capacity(config) if len(rows) else _capacity(config)
     return Schedule(np.pad(rows, (0, padding)).astype(np.int32), offsets.astype(np.int32))
+
+
+def stretches(config: DPConfig) -> Iterator[DPConfig]:
+    """The run in parts of whole epochs, so that a long one never holds all its batches."""
+    length = max(_MOST_ROWS_DRAWN // (config.steps_per_epoch * config.batch_size), 1)
+    for done in range(0, config.epochs, length):
+        yield dataclasses.replace(config, epochs=min(length, config.epochs - done))
 
 
 def draw_batches(config: DPConfig, seed: int | None = None) -> Iterator[np.ndarray]:

@@ -1,6 +1,7 @@
 """The private step. `fit`, custom loops and the trial engine all run this one."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -11,9 +12,10 @@ import tensorflow as tf
 from tfaudit.dp import noise
 from tfaudit.dp.devices import has_gpu
 from tfaudit.dp.forms import Form, Keep
-from tfaudit.dp.per_example import Loss, example_gradients, seed_states
+from tfaudit.dp.per_example import Loss, example_gradients
 
 _CHUNKS_AT_ONCE = 2  # Outside XLA, chunks overlap. That fills cores better than splitting each op.
+_TOLERATED_DOUBT = 2.0**-12  # Of a squared norm.
 
 
 class Mechanism(NamedTuple):
@@ -27,8 +29,9 @@ class Mechanism(NamedTuple):
 class Batch(NamedTuple):
     """The examples at the positions from `begin` up to `end`.
 
-    `fetch(positions)` returns those examples and whether each one counts. `longest` is at least
-    end - begin; stacked models share it, so that they run the same number of chunks.
+    `fetch(positions)` returns those examples, and the share of the clip norm that each may use:
+    at most 1, and 0 for one that does not count. `longest` is at least end - begin; stacked
+    models share it, so that they run the same number of chunks.
     """
 
     fetch: Callable[[tf.Tensor], tuple[Any, tf.Tensor]]
@@ -65,12 +68,15 @@ class PrivateStep:
         mechanism: Mechanism,
         secret: tf.Tensor,
         step: tf.Tensor,
-        replicas: int = 1,
+        leads: bool = True,
     ) -> list[tf.Tensor]:
-        """The noisy mean gradient. Replicas share a secret, and their results add up to it."""
+        """The noisy mean gradient. Replicas' results add up to it: the one that `leads` adds the
+        noise and the weight regularizers, and the others only their examples."""
         sizes = [math.prod(weight.shape) for weight in weights]
-        deviation = mechanism.noise_multiplier * mechanism.l2_norm_clip / replicas
-        draws = tf.split(noise.standard_normal(secret[0], step, sum(sizes)), sizes)
+        deviation = mechanism.noise_multiplier * mechanism.l2_norm_clip
+        draws = (
+            noise.standard_normal(secret[0], step, sum(sizes)) if leads else tf.zeros(sum(sizes))
+        )
 
         def add_chunk(chunk: tf.Tensor, totals: list[tf.Tensor]) -> tuple[Any, ...]:
             done = chunk * self.chunk_size
@@ -78,77 +84,89 @@ class PrivateStep:
                 self.chunk_size if self.xla else tf.minimum(self.chunk_size, batch.longest - done)
             )
             positions = batch.begin + done + tf.range(size)
-            examples, counts = batch.fetch(tf.maximum(tf.minimum(positions, batch.end - 1), 0))
-            seeds = self._layer_seeds(secret[1], step, positions)
-            inputs = (
-                None
-                if self.xla or self.stacked or not isinstance(examples, dict)
-                else examples["x"]
-            )
-            forms = example_gradients(self.model, self.loss, weights, examples, seeds, inputs)
-            counts &= positions < batch.end
-            sums = self._clipped_sums(forms, sizes, counts, mechanism.l2_norm_clip)
-            return chunk + 1, [
-                a + tf.reshape(b, a.shape) for a, b in zip(totals, sums, strict=True)
-            ]
+            examples, shares = batch.fetch(tf.maximum(tf.minimum(positions, batch.end - 1), 0))
+            keys = tf.bitcast(tf.stack(noise.random_words(secret[1], step, positions), 1), tf.int32)
+            limits = tf.cast(shares, tf.float32) * mechanism.l2_norm_clip
+            limits = tf.where(positions < batch.end, limits, 0.0)
+            sums = self.clipped_sums(weights, examples, keys, limits)
+            return chunk + 1, [a + b for a, b in zip(totals, sums, strict=True)]
 
         # Counted in ones: XLA can miscount a loop whose stride overshoots its end.
         chunks = (batch.longest + self.chunk_size - 1) // self.chunk_size
+        noises = zip(tf.split(draws, sizes), weights, strict=True)
         _, totals = tf.while_loop(
             lambda chunk, _: chunk < chunks,
             add_chunk,
-            (0, [deviation * tf.reshape(d, w.shape) for d, w in zip(draws, weights, strict=True)]),
+            (0, [deviation * tf.reshape(part, weight.shape) for part, weight in noises]),
             parallel_iterations=_CHUNKS_AT_ONCE,
         )
-        return [
-            _with_penalty(
-                tf.cast(total * (1 / mechanism.batch_size), weight.dtype),
-                variable,
-                weight,
-                replicas,
-            )
-            for total, variable, weight in zip(
-                totals, self.model.trainable_variables, weights, strict=True
-            )
+        means = [
+            tf.cast(total * (1 / mechanism.batch_size), weight.dtype)
+            for total, weight in zip(totals, weights, strict=True)
         ]
+        variables = self.model.trainable_variables
+        return list(map(_with_penalty, means, variables, weights)) if leads else means
 
-    def _layer_seeds(self, secret: tf.Tensor, step: tf.Tensor, positions: tf.Tensor) -> tf.Tensor:
-        layers = len(seed_states(self.model))
-        if not layers:
-            return tf.zeros_like(positions)[:, None, None] + tf.zeros([0, 2], tf.int32)
-        words = noise.random_words(secret, step, positions[:, None] * layers + tf.range(layers))
-        return tf.cast(
-            tf.bitcast(tf.stack(words, axis=2), tf.int32), seed_states(self.model)[0].dtype
-        )
+    def clipped_sums(
+        self, weights: Sequence[tf.Tensor], examples: Any, keys: tf.Tensor, limits: tf.Tensor
+    ) -> list[tf.Tensor]:
+        """The sum of one chunk's gradients, each clipped to its limit.
+
+        It is traced once, so `fit` checks and then trains with the very same graph.
+        """
+        rows = self.chunk_size if self.xla else None
+        chunk = examples, keys, limits
+        specs = tf.nest.map_structure(lambda p: tf.TensorSpec([rows, *p.shape[1:]], p.dtype), chunk)
+        weights = list(weights)
+        return self._traced.get_concrete_function(weights, *specs)(weights, *chunk)
+
+    @functools.cached_property
+    def _traced(self) -> Any:
+        return tf.function(self._clipped_sums, autograph=False)
 
     def _clipped_sums(
-        self, forms: list[Form], sizes: list[int], counts: tf.Tensor, clip: tf.Tensor
+        self, weights: list[tf.Tensor], examples: Any, keys: tf.Tensor, limits: tf.Tensor
     ) -> list[tf.Tensor]:
-        norms = tf.sqrt(tf.add_n([form.squared_norms() for form in forms]))
-        finite = tf.math.is_finite(norms)
-        weights = tf.where(finite & counts, clip / tf.maximum(norms, clip), 0.0)
+        as_given = isinstance(examples, dict) and "lengths" not in examples
+        inputs = examples["x"] if as_given and not (self.xla or self.stacked) else None
+        forms = example_gradients(self.model, self.loss, weights, examples, keys, inputs)
+        squares, doubt = map(sum, zip(*(form.squared_norms() for form in forms), strict=True))
+        finite, doubtful = tf.math.is_finite(squares), doubt > _TOLERATED_DOUBT * squares
 
-        def sums(keep: Keep) -> list[tf.Tensor]:
+        def sums(forms: list[Form], squares: tf.Tensor, keep: Keep) -> list[tf.Tensor]:
+            scales = limits / tf.maximum(tf.sqrt(squares), limits)
+            scales = tf.where(finite & (limits > 0), scales, 0.0)
+            totals = (
+                form.weighted_sum(scales, keep, math.prod(weight.shape))
+                for form, weight in zip(forms, weights, strict=True)
+            )
             return [
-                f.weighted_sum(weights, keep, size) for f, size in zip(forms, sizes, strict=True)
+                tf.reshape(tf.cast(total, tf.float32), weight.shape)
+                for total, weight in zip(totals, weights, strict=True)
             ]
 
         def keep_finite(values: tf.Tensor) -> tf.Tensor:
-            return tf.where(tf.reshape(finite, [-1] + [1] * (values.shape.rank - 1)), values, 0.0)
+            mask = tf.reshape(finite, [-1] + [1] * (values.shape.rank - 1))
+            return tf.where(mask, values, tf.zeros((), values.dtype))
+
+        def with_care() -> list[tf.Tensor]:
+            # Only a doubtful example's own norm changes: no record may alter what others add.
+            precise = [form.precise() for form in forms]
+            closer = sum(form.squared_norms().at_most for form in precise)
+            return sums(precise, tf.where(doubtful, closer, squares), keep_finite)
 
         if self.stacked or has_gpu():
-            return sums(keep_finite)
-        # Masking copies every tensor. Where a branch is cheap, pay only when it is needed.
-        return tf.cond(tf.reduce_all(finite), lambda: sums(tf.identity), lambda: sums(keep_finite))
+            return sums(forms, squares, keep_finite)
+        # Masks and float64 copy every tensor. Where a branch is cheap, pay only when it is needed.
+        usual = tf.reduce_all(finite & ~doubtful)
+        return tf.cond(usual, lambda: sums(forms, squares, tf.identity), with_care)
 
 
-def _with_penalty(
-    gradient: tf.Tensor, variable: keras.Variable, weight: tf.Tensor, replicas: int
-) -> tf.Tensor:
+def _with_penalty(gradient: tf.Tensor, variable: keras.Variable, weight: tf.Tensor) -> tf.Tensor:
     """A weight regularizer sees no data, so it needs neither clipping nor noise."""
     if variable.regularizer is None:
         return gradient
     with tf.GradientTape() as tape:
         tape.watch(weight)
-        penalty = variable.regularizer(weight) / replicas
+        penalty = variable.regularizer(weight)
     return gradient + tape.gradient(penalty, weight, unconnected_gradients="zero")

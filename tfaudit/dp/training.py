@@ -1,16 +1,22 @@
 """The compiled part of `fit`: a stretch of private steps over data held on the device."""
 
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from tfaudit.config import DPConfig
-from tfaudit.dp import devices
-from tfaudit.dp.examples import Examples
+from tfaudit.dp import devices, preflight
+from tfaudit.dp.examples import Examples, unpadded
 from tfaudit.dp.optimizer import DPOptimizer, apply_private_step
 from tfaudit.dp.sampling import Schedule
 from tfaudit.dp.step import Batch, Mechanism, PrivateStep
+from tfaudit.dp.validation import refuse
+
+Program = Callable[[Schedule, int, int, Mechanism, tf.Tensor], None]
+"""Takes the steps of a schedule from a first up to a last, with a secret for their noise."""
 
 
 class Training:
@@ -23,7 +29,7 @@ class Training:
         self._jit, self._eager = compiled["jit_compile"], compiled["run_eagerly"]
         self._programs: dict[Any, Any] = {}
         self._surveys: dict[Any, devices.Survey] = {}
-        self._objective = None
+        self._losses, self._objective = compiled["loss"], None
         if compiled["loss"] is not None:
             # A model without weights lends Keras's matching of losses to outputs, and nothing else.
             self._objective = _Objective()
@@ -32,28 +38,50 @@ class Training:
             loss = keras.tree.map_structure(_averaging, compiled["loss"])
             self._objective.compile(None, loss, compiled["loss_weights"])
 
-    def loss(self, batch: dict[str, Any]) -> tf.Tensor:
-        outputs = self._model(batch["x"], training=True)
+    def loss(self, example: dict[str, Any]) -> tf.Tensor:
+        x, y, sample_weight = unpadded(example)
+        return self._loss_of(y, self._model(x, training=True), sample_weight)
+
+    def _loss_of(self, y: Any, outputs: Any, sample_weight: Any = None) -> tf.Tensor:
         if self._objective is None:
             return tf.zeros(())
-        return self._objective.compute_loss(
-            None, batch.get("y"), outputs, batch.get("sample_weight")
-        )
+        return self._objective.compute_loss(None, y, outputs, sample_weight)
 
-    def program(self, blank: Examples, config: DPConfig, chunk_size: int | None) -> Any:
-        """`run(data, schedule, first, last, mechanism, secret)`, for examples like `blank`."""
-        shapes = [part.shape for part in tf.nest.flatten(blank) if part is not None]
-        kind = (*shapes, *(id(variable) for variable in self._model.trainable_variables))
-        if kind not in self._surveys:
-            with keras.StatelessScope():  # Builds the objective, which a traced loop may not do.
-                self.loss(on_device(blank))
-            self._surveys[kind] = devices.survey(self._model, self._model, blank.x)
-        survey = self._surveys[kind]
+    def program(
+        self, examples: Examples, config: DPConfig, chunk_size: int | None, problems: Iterable[str]
+    ) -> Program:
+        """Raises these problems, and all others that the model or the examples have, as one."""
+        model, problems = self._model, list(problems)
+        sample = preflight.synthetic(examples)
+        one = sample.take([0]).as_tensors()
+        specs = tf.nest.map_structure(tf.TensorSpec.from_tensor, one)
+        kind = (repr(specs), *(id(variable) for variable in model.trainable_variables))
+        try:
+            survey = self._surveys.get(kind) or devices.survey(model, self.loss, one)
+        except Exception:
+            refuse(problems)  # They may be why it cannot be traced.
+            raise
+        problems += survey.problems
+        # Running a model that writes would change it.
+        checks = preflight.Checks(model, self.loss, self._loss_of, survey, examples, sample)
+        problems += preflight.label_problems(self._losses, examples.y)
+        problems += [] if survey.problems else checks.record_problems()
         xla = not self._eager and (survey.prefers_xla if self._jit == "auto" else bool(self._jit))
-        step = PrivateStep(self._model, self.loss, chunk_size or survey.chunk_size(config), xla)
-        if (key := (kind, step.chunk_size)) not in self._programs:
-            self._programs[key] = self._compile(step)
-        return self._programs[key]
+        step = PrivateStep(model, self.loss, chunk_size or survey.chunk_size(config), xla)
+        if kind not in self._surveys and not survey.problems:
+            problems += checks.loss_problems()
+            problems += [] if problems else checks.gradient_problems(step)
+        refuse(problems)
+        self._surveys[kind] = survey
+        run = self._programs.setdefault((kind, step.chunk_size), self._compile(step))
+        data = examples.as_tensors()
+
+        def program(
+            schedule: Schedule, first: int, last: int, mechanism: Mechanism, secret: tf.Tensor
+        ) -> None:
+            run(data, schedule, np.int32(first), np.int32(last), mechanism, secret)
+
+        return program
 
     def _compile(self, step: PrivateStep) -> Any:
         strategy = self._model.distribute_strategy
@@ -64,7 +92,8 @@ class Training:
         ) -> None:
             def fetch(positions: tf.Tensor) -> tuple[Any, tf.Tensor]:
                 rows = tf.gather(schedule.rows, positions)
-                return tf.nest.map_structure(lambda part: tf.gather(part, rows), data), rows >= 0
+                examples = tf.nest.map_structure(lambda part: tf.gather(part, rows), data)
+                return examples, examples.get("share", rows >= 0)
 
             def on_replica(number: tf.Tensor) -> None:
                 replica = tf.distribute.get_replica_context().replica_id_in_sync_group
@@ -91,11 +120,6 @@ class Training:
 
 class _Objective(keras.Model):
     pass
-
-
-def on_device(examples: Examples) -> dict[str, Any]:
-    given = {name: part for name, part in examples._asdict().items() if part is not None}
-    return tf.nest.map_structure(tf.convert_to_tensor, given)
 
 
 def _averaging(loss: Any) -> Any:

@@ -7,7 +7,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfaudit.dp.per_example import seed_states
+from tfaudit.dp.devices import survey
+from tfaudit.dp.layers import seed_states
 
 _REACH_STEPS = 300
 _REACHED = 0.3  # A lower cosine with the wanted features gets a second attempt.
@@ -105,11 +106,12 @@ def split_frozen(model: keras.Model) -> Split | None:
     except (AttributeError, ValueError):  # Subclassed, or something bypasses the cut.
         return None
     same = list(map(id, head.trainable_variables)) == list(map(id, model.trainable_variables))
-    return (
-        Split(front, head)
-        if same and len(front.outputs) == 1 and not front.trainable_weights
-        else None
-    )
+    if not same or len(front.outputs) != 1 or front.trainable_weights:
+        return None
+    # A layer may draw at random without a seed of its own.
+    blank = np.zeros((1, *(side or 1 for side in front.inputs[0].shape[1:])), np.float32)
+    found = survey(front, lambda x: front(x, training=True), blank)
+    return None if found.is_random or found.problems else Split(front, head)
 
 
 def build_head(build_model: Callable[[], keras.Model]) -> keras.Model:

@@ -1,6 +1,7 @@
 """The built-in trainer: a whole DP-SGD run as one compiled program, for a stack of models."""
 
 import copy
+import dataclasses
 import math
 import time
 from typing import Any, NamedTuple
@@ -9,8 +10,9 @@ import numpy as np
 import tensorflow as tf
 
 from tfaudit.dp import devices, noise
-from tfaudit.dp.sampling import draw_schedule
+from tfaudit.dp.sampling import draw_schedule, stretches
 from tfaudit.dp.step import Batch, Mechanism, PrivateStep
+from tfaudit.dp.validation import refuse
 from tfaudit.errors import SettingError
 from tfaudit.outputs import BLANK, cross_entropy
 from tfaudit.trials.bench import Bench
@@ -60,7 +62,9 @@ class Engine:
     def __init__(self, subject: Subject, stack: int | None = None, xla: bool | None = None) -> None:
         self._subject = subject
         self._bench = Bench(subject)
-        self._survey = devices.survey(self._bench.model, self._bench.model, subject.x[:1])
+        model = self._bench.model
+        self._survey = devices.survey(model, lambda x: model(x, training=True), subject.x[:1])
+        refuse(self._survey.problems)
         self._xla = self._survey.prefers_xla if xla is None else xla
         self._stack = stack
         self._x = _compact(subject.x.reshape(len(subject.x), -1))
@@ -74,23 +78,33 @@ class Engine:
         arm, rngs, observations = job.arm, job.rngs(), []
         while rngs:
             stack = self._stack = self._stack or self._stack_that_fits(arm)
-            runs = [self.draw_run(arm, rng) for rng in copy.deepcopy(rngs[:stack])]
             try:
-                finals = self.train(arm, runs)
-            except tf.errors.ResourceExhaustedError:
+                starts, finals = self._train_whole(arm, copy.deepcopy(rngs[:stack]))
+            except tf.errors.OpError as error:
+                if not _is_out_of_memory(error):
+                    raise
                 if stack == 1:
                     raise SettingError("One model does not fit in the device's memory.") from None
                 self._stack = stack // 2
                 continue
-            for run, final in zip(runs, finals, strict=True):
-                start = run.start if arm.start.known else None
-                observations.append(self._bench.observe(arm.probe, start, final))
+            for start, final in zip(starts, finals, strict=True):
+                shown = start if arm.start.known else None
+                observations.append(self._bench.observe(arm.probe, shown, final))
             del rngs[:stack]
         seconds = time.perf_counter() - began - self._compile_seconds
         return Done(observations, seconds, devices.describe(self._xla))
 
-    def draw_run(self, arm: Arm, rng: np.random.Generator) -> Run:
-        start = self._bench.draw_start(arm.start, rng)
+    def _train_whole(self, arm: Arm, rngs: list[np.random.Generator]) -> tuple[Any, Any]:
+        """The starting and final weights of each trial."""
+        starts = weights = [self._bench.draw_start(arm.start, rng) for rng in rngs]
+        for config in stretches(arm.config):
+            part = dataclasses.replace(arm, config=config)
+            pairs = zip(rngs, weights, strict=True)
+            weights = self.train(part, [self.draw_run(part, rng, start) for rng, start in pairs])
+        return starts, weights
+
+    def draw_run(self, arm: Arm, rng: np.random.Generator, start: Any = None) -> Run:
+        start = start or self._bench.draw_start(arm.start, rng)
         schedule = draw_schedule(arm.config, rng)
         return Run(start, *schedule, noise.draw_secret(rng), noise.draw_secret(rng)[0])
 
@@ -157,14 +171,14 @@ class Engine:
 
     def _stack_that_fits(self, arm: Arm) -> int:
         """A CPU is fastest with one model in its cache; a GPU needs many to be busy."""
-        if not devices.has_gpu() or self._survey.has_loops:
+        if not devices.has_gpu() or not self._survey.stacks:
             return 1
         chunk = self._survey.chunk_size(arm.config)
         weights = self._bench.model.count_params()
         floats = (
             3 * chunk * self._survey.floats_per_example
             + 6 * weights
-            + arm.config.steps * arm.config.batch_size
+            + next(stretches(arm.config)).steps * arm.config.batch_size
         )
         # TensorFlow does not tell a GPU's size. Guess, and halve when memory runs out.
         room = _GPU_BYTES_GUESS // (4 * floats)
@@ -220,6 +234,12 @@ def _with_pushes(
     added = joins * by_weight * shared.mechanism.l2_norm_clip / shared.mechanism.batch_size
     parts = tf.split(added, [math.prod(gradient.shape) for gradient in gradients])
     return [g + tf.reshape(part, g.shape) for g, part in zip(gradients, parts, strict=True)]
+
+
+def _is_out_of_memory(error: tf.errors.OpError) -> bool:
+    """When an upload does not fit, TensorFlow reports an internal error."""
+    on_upload = "Dst tensor is not initialized" in error.message
+    return on_upload or isinstance(error, tf.errors.ResourceExhaustedError)
 
 
 def _as_tensor(value: Any) -> tf.Tensor | None:

@@ -1,0 +1,238 @@
+"""What would leak, or spend the budget on nothing, is refused by name before the first step."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from keras import layers
+from oracles import flat, linear, private
+
+import tfaudit
+from tfaudit import SettingError
+
+RNG = np.random.default_rng(0)
+X, Y = RNG.normal(size=(12, 4)).astype("float32"), np.arange(12) % 2
+SPARSE = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+
+
+def net(*front, outputs=2, shape=(4,), dtype="float32"):
+    return keras.Sequential([keras.Input(shape, dtype=dtype), *front, layers.Dense(outputs)])
+
+
+def refusal(model, loss, x, y=None, **options):
+    """The message, once it is certain that nothing was spent or changed."""
+    wrapped, before = private(model, loss, noise=1.0), model.get_weights()
+    with pytest.raises(SettingError) as raised:
+        wrapped.fit(x, y, batch_size=4, verbose=0, **options)
+    assert wrapped.budget == []
+    np.testing.assert_equal(model.get_weights(), before)
+    return str(raised.value)
+
+
+class Tally(layers.Layer):
+    def __init__(self, how):
+        super().__init__(name="tally")
+        self.how, self.total = how, self.add_weight((), "zeros", trainable=False, name="total")
+
+    def compute_output_shape(self, shape):
+        return shape
+
+    def call(self, x):
+        self.how(self.total, tf.reduce_sum(x))
+        return x
+
+
+WRITES = {
+    "tf.function": tf.function(lambda total, value: total.assign_add(value)),
+    "raw variable": tf.function(lambda total, value: total.value.assign_add(value)),
+    "branch": lambda total, value: tf.cond(
+        value > 0, lambda: total.value.assign(value), lambda: value
+    ),
+    "loop": lambda total, value: tf.while_loop(
+        lambda at: at < 1, lambda at: [at + 1 + 0 * total.value.assign_add(value)], [0.0]
+    ),
+}
+
+
+@pytest.mark.parametrize("how", WRITES)
+def test_a_write_in_a_nested_graph_is_refused(how):
+    model = net(Tally(WRITES[how]), layers.GRU(2), shape=(2, 2))
+    assert "The model changes" in refusal(model, SPARSE, X.reshape(12, 2, 2), Y)
+
+
+def adapted(layer, data):
+    layer.adapt(data)
+    return layer
+
+
+ADAPTED = {
+    "normalization": lambda: net(adapted(layers.Normalization(name="it"), X)),
+    "integers": lambda: net(
+        adapted(layers.IntegerLookup(name="it", output_mode="multi_hot"), Y), dtype="int64"
+    ),
+    "bins": lambda: net(adapted(layers.Discretization(num_bins=3, name="it"), X)),
+    "strings": lambda: net(
+        adapted(layers.StringLookup(name="it", output_mode="count"), ["a", "b"]), dtype="string"
+    ),
+    "text": lambda: net(
+        adapted(layers.TextVectorization(name="it", output_mode="count"), ["a b"]),
+        shape=(1,),
+        dtype="string",
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", ADAPTED)
+def test_an_adapted_layer_is_refused_unless_declared_public(kind, tmp_path):
+    model = ADAPTED[kind]()
+    with pytest.raises(SettingError, match=r"/it was adapted.*public=\['it'\]"):
+        tfaudit.make_private(model)
+    tfaudit.make_private(model, public=["it"]).save(tmp_path / "a.keras")
+    assert keras.models.load_model(tmp_path / "a.keras").epsilon() == 0
+
+
+def test_adapting_later_is_noticed_and_fixed_statistics_are_fine():
+    wrapped = private(
+        net(layers.Normalization(name="late"), layers.Normalization(mean=1, variance=2)),
+        SPARSE,
+        noise=1.0,
+    )
+    wrapped.fit(X, Y, verbose=0)
+    wrapped.model.layers[0].adapt(X)
+    assert wrapped.epsilon() == np.inf
+    with pytest.raises(SettingError, match="late was adapted"):
+        wrapped.fit(X, Y)
+    with pytest.raises(SettingError, match="'lat' names no layer"):
+        tfaudit.make_private(wrapped, public=["lat"])
+    tfaudit.make_private(wrapped, public=["late"])
+    assert "Declared public, and not covered" in wrapped.privacy_statement()
+
+
+def test_float8_is_refused():
+    model = net()
+    model.quantize("float8")
+    with pytest.raises(SettingError, match="float8"):
+        tfaudit.make_private(model)
+
+
+def cox(y, risk):
+    risk = risk[:, 0]
+    at_risk = tf.cast(y[None, :, 0] >= y[:, None, 0], tf.float32)
+    return -y[:, 1] * (risk - tf.math.log(tf.reduce_sum(at_risk * tf.exp(risk), 1)))
+
+
+def ranking(y, scores):
+    higher = tf.cast(y[:, :1] > y[None, :, 0], tf.float32)
+    return tf.reduce_mean(higher * tf.nn.softplus(tf.transpose(scores) - scores))
+
+
+def correlation(y, outputs):
+    a, b = (part - tf.reduce_mean(part) for part in (y[:, :1], outputs))
+    return -tf.reduce_sum(a * b) / tf.sqrt(tf.reduce_sum(a**2) * tf.reduce_sum(b**2) + 1e-8)
+
+
+@pytest.mark.parametrize("loss", [cox, ranking, correlation])
+def test_a_loss_that_compares_examples_is_refused(loss):
+    y = np.stack([RNG.random(12), Y], 1)
+    assert "compares the examples" in refusal(net(outputs=1), loss, X, y)
+
+
+def test_a_model_that_learns_only_from_comparing_examples_is_refused():
+    centred = layers.Lambda(lambda h: h - tf.reduce_mean(h, 0))
+    message = refusal(net(layers.Dense(3, name="first"), centred), SPARSE, X, Y)
+    assert "first/kernel learns only from how the examples of a batch compare" in message
+
+
+def test_labels_and_tokens_out_of_range_are_refused():
+    assert "Record 1 cannot be trained on" in refusal(net(), SPARSE, X, Y + 1)
+    assert "run from 1 to 2" in refusal(net(outputs=1), "binary_crossentropy", X, Y + 1)
+    model = net(layers.Embedding(5, 2), layers.Flatten(), dtype="int32")
+    assert "number of outputs or of embeddings" in refusal(
+        model, SPARSE, np.eye(12, 4, -3, int) * 5, Y
+    )
+
+
+@pytest.mark.parametrize("gap", [np.nan, np.inf, None])
+def test_missing_values_are_refused(gap):
+    x, y = X.astype(object), X[:, :1].astype(object)
+    x[[3, 7], 2] = y[5] = gap
+    assert "x has missing or infinite values in 2 of 12 records, such as record 3" in refusal(
+        net(), SPARSE, x, Y
+    )
+    assert "y has missing or infinite values in 1 of 12" in refusal(linear(4), "mse", X, y)
+
+
+def test_gaps_that_the_model_fills_are_fine():
+    model = net(layers.Lambda(lambda x: tf.where(tf.math.is_nan(x), 0.0, x)))
+    before = flat(model)
+    private(model, SPARSE).fit(np.where(X > 1, np.nan, X), Y, verbose=0)
+    assert np.abs(flat(model) - before).max() > 0.01
+
+
+def test_all_problems_are_listed_at_once_with_their_remedies():
+    model = net(
+        layers.Normalization(name="scale"), layers.BatchNormalization(name="norm", trainable=False)
+    )
+    wrapped, x = private(model, SPARSE), X.copy()
+    model.layers[0].adapt(X)
+    model.layers[1].trainable, x[2] = True, np.nan
+    with pytest.raises(SettingError, match="There are 4 problems") as raised:
+        wrapped.fit(x, Y + 1)
+    for remedy in ("GroupNormalization", "public=['scale']", "Fill them in", "count from 0"):
+        assert remedy in str(raised.value)
+
+
+class Hidden(layers.Layer):
+    """Reads its weight in a way that Keras does not see."""
+
+    def __init__(self, how):
+        super().__init__(name="hidden")
+        self.how, self.gain = how, self.add_weight((4,), "ones", name="gain")
+
+    def compute_output_shape(self, shape):
+        return shape
+
+    def call(self, x):
+        return self.how(self.gain, x)
+
+
+def in_a_custom_gradient(gain, x):
+    @tf.custom_gradient
+    def scaled(x):
+        return x * gain, lambda up, variables=None: (up * gain, [tf.reduce_sum(up * x, 0)])
+
+    return scaled(x)
+
+
+@pytest.mark.parametrize("how", [in_a_custom_gradient, lambda gain, x: x * gain._value])
+def test_a_weight_that_would_get_no_gradient_is_refused(how):
+    assert "hidden/gain" in refusal(net(Hidden(how)), SPARSE, X, Y)
+
+
+RECORDS = tf.data.Dataset.from_tensor_slices((X, Y))
+ONE = tf.data.Dataset.from_tensors
+OVERSAMPLED = {
+    "repeat in flat_map": lambda: RECORDS.flat_map(lambda x, y: ONE((x, y)).repeat(1 + 2 * y)),
+    "repeat in interleave": lambda: RECORDS.interleave(lambda x, y: ONE((x, y)).repeat(2)),
+    "concatenate": lambda: RECORDS.concatenate(RECORDS.filter(lambda x, y: y > 0)),
+    "sample": lambda: tf.data.Dataset.sample_from_datasets([RECORDS, RECORDS.take(3)]),
+    "stack and unbatch": lambda: RECORDS.map(
+        lambda x, y: (tf.stack([x, x]), tf.stack([y, y]))
+    ).unbatch(),
+    "rejection": lambda: RECORDS.repeat().take(30),
+}
+
+
+@pytest.mark.parametrize("how", OVERSAMPLED)
+def test_a_data_set_that_oversamples_is_refused(how):
+    assert "repeats its records" in refusal(net(), SPARSE, OVERSAMPLED[how]())
+
+
+def test_a_data_set_past_the_limit_is_refused_without_being_read():
+    read = []
+    huge = tf.data.Dataset.range(10**8).map(
+        lambda at: tf.numpy_function(lambda: read.append(1) or X[0], [], tf.float32)
+    )
+    huge = huge.map(lambda x: (tf.ensure_shape(x, [4]) * tf.ones((1000, 1)), 0))
+    assert "values" in refusal(net(shape=(1000, 4)), SPARSE, huge)
+    assert not read

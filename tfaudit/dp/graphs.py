@@ -1,0 +1,60 @@
+"""What a traced graph does, in its loops, branches and called functions too."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import tensorflow as tf
+from tensorflow.python.framework import op_def_registry
+
+# Any other operation on a variable, a table or a queue is taken to change it.
+_READS = (
+    *("ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape"),
+    *("LookupTableFindV2", "LookupTableSizeV2", "VarIsInitializedOp"),
+)
+
+
+class Operation(NamedTuple):
+    """One node of a graph."""
+
+    type: str
+    name: str
+
+
+def operations(graph: tf.Graph) -> list[Operation]:
+    definition = graph.as_graph_def()
+    nested = (node for function in definition.library.function for node in function.node_def)
+    return [Operation(node.op, node.name) for node in (*definition.node, *nested)]
+
+
+def writes(found: Iterable[Operation]) -> list[Operation]:
+    """The operations that may store something for later."""
+
+    def takes_state(kind: str) -> bool:
+        arguments = getattr(op_def_registry.get(kind), "input_arg", ())
+        return any(argument.type == tf.resource.as_datatype_enum for argument in arguments)
+
+    return [op for op in found if op.type not in _READS and takes_state(op.type)]
+
+
+def has_control_flow(found: Iterable[Operation]) -> bool:
+    return any(op.type.endswith(("While", "If", "Case")) for op in found)
+
+
+def has_varying_shapes(graph: tf.Graph) -> bool:
+    """Whether some tensor's size is known only once the data is."""
+    return any(
+        not tensor.shape.is_fully_defined() and tensor.dtype != tf.resource and tensor.consumers()
+        for op in graph.get_operations()
+        for tensor in op.outputs
+    )
+
+
+def descendants(source: tf.Tensor) -> list[tf.Tensor]:
+    """The tensor, and all that has been computed from it so far."""
+    found, pending = {source.ref(): source}, [source]
+    while pending:
+        for op in pending.pop().consumers():
+            new = {tensor.ref(): tensor for tensor in op.outputs if tensor.ref() not in found}
+            found |= new
+            pending += new.values()
+    return list(found.values())
