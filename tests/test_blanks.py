@@ -3,6 +3,7 @@
 import functools
 import gc
 
+import faulty
 import keras
 import numpy as np
 import pytest
@@ -87,6 +88,21 @@ def test_an_error_on_the_blanks_label_comes_with_the_contract():
     assert isinstance(caught.value.__cause__, tf.errors.InvalidArgumentError)
 
 
+def test_so_does_an_error_that_tfaudit_raises_inside_the_trainer():
+    def train(model, loss, x, y, config):
+        if y.min() < 0:
+            raise tfaudit.SettingError("Labels must count from 0.")
+
+    with pytest.raises(RuntimeError, match=r"label -1.*neighbours=replace"):
+        trial_with_blanks(train)
+
+
+def refuses_faint_noise(model, loss, x, y, config):
+    if config.noise_multiplier < 0.1:
+        raise tfaudit.SettingError("No budget allows that.")
+    dp_sgd(model, loss, x, y, config)
+
+
 def filters(model, loss, x, y, config):
     dp_sgd(model, loss, x[y >= 0], y[y >= 0], config)
 
@@ -98,7 +114,9 @@ def wrong_noise(model, loss, x, y, config):
 
 AUDITED = {
     "the given loss": dp_sgd,
+    "our own fit": faulty.own_fit,
     "a filter": filters,
+    "a refusal of faint noise": refuses_faint_noise,
     "own masked loss": with_value(
         lambda _, y, z, w: SPARSE(tf.maximum(y, 0), z) * tf.cast(y >= 0, tf.float32)
     ),

@@ -7,11 +7,13 @@ import sys
 import textwrap
 
 import cloudpickle
+import faulty
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 from keras import layers
+from test_checker import check_here
 
 import tfaudit
 from tfaudit import SettingError
@@ -130,6 +132,23 @@ def test_a_trainer_whose_file_sets_another_policy_is_refused(tmp_path):
     subject = subject_of(stack, trainer=f"{tmp_path}/mixed.py:train")
     with pytest.raises(tfaudit.TrainerError, match=r"mixed_float16.*in the model's builder"):
         UserTrials(subject)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        KerasSettings("float32", 1e-7, "channels_last", "mixed_bfloat16"),
+        KerasSettings("float32", 1e-7, "channels_first", "mixed_float16"),
+    ],
+)
+def test_the_checker_blames_no_trainer_for_the_global_settings_of_its_file(settings):
+    def train(model, loss, x, y, config):
+        assert KerasSettings.current() == settings
+        faulty.plain(model, loss, x, y, config)
+
+    settings.apply()
+    check = check_here(train)
+    assert (check.findings, check.not_run) == ([], ["batch normalization"])
 
 
 def test_a_builder_may_return_a_private_model():

@@ -12,7 +12,7 @@ from collections.abc import Callable
 import numpy as np
 
 from tfaudit.config import DPConfig
-from tfaudit.errors import TfauditError
+from tfaudit.errors import TrainerError
 
 CONTRACT = (
     "Under neighbours=add, an absent record is a row of zeros with the label -1, for which the "
@@ -31,7 +31,7 @@ def effect_of_blanks(
             return _effect(
                 train, dataclasses.replace(config, noise_multiplier=multiplier, epochs=1), uses_loss
             )
-        except TfauditError:
+        except TrainerError:
             raise
         except Exception:  # Its own accountant may refuse a faint noise.
             continue

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import pickle
+from collections.abc import Iterator
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
@@ -32,6 +33,17 @@ class KerasSettings(NamedTuple):
             keras.backend.set_epsilon(self.epsilon)
             keras.backend.set_image_data_format(self.image_data_format)
             keras.mixed_precision.set_global_policy(self.dtype_policy)
+
+
+@contextlib.contextmanager
+def default_settings() -> Iterator[None]:
+    """Sets aside, for a while, whatever the user's code has set."""
+    theirs = KerasSettings.current()
+    KerasSettings("float32", 1e-7, "channels_last", "float32").apply()
+    try:
+        yield
+    finally:
+        theirs.apply()
 
 
 class CustomObjects(dict[str, Any]):

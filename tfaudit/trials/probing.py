@@ -16,6 +16,7 @@ from tfaudit.config import DPConfig
 from tfaudit.errors import TrainerError
 from tfaudit.outputs import per_example_loss
 from tfaudit.trials import user
+from tfaudit.trials.keras_state import default_settings
 from tfaudit.trials.seeding import Seeder
 
 
@@ -36,6 +37,7 @@ class Moved(NamedTuple):
     refusal: str | None = None
 
 
+@default_settings()  # Rounding in half precision would be read as the trainer's doing.
 def _build(kind: str, shape: tuple[int, ...]) -> Any:
     import keras
 

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from tfaudit.config import DPConfig
-from tfaudit.errors import TfauditError, TrainerError
+from tfaudit.errors import TrainerError
 from tfaudit.outputs import BLANK, cross_entropy, predictions_as_logits
 from tfaudit.trials import blanks
 from tfaudit.trials.functions import label, loaded
@@ -139,7 +139,7 @@ class UserTrials:
         try:
             model, final = self._train(start, x, y, arm.config, rng)
         except Exception as error:
-            if has_blanks and not isinstance(error, TfauditError):
+            if has_blanks and not isinstance(error, TrainerError):
                 raise RuntimeError(f"This trial had absent records. {blanks.CONTRACT}") from error
             raise
         if arm.config.noise_multiplier and all(map(np.array_equal, start, final)):
