@@ -123,7 +123,7 @@ def test_a_step_that_cannot_be_read_is_inconclusive_and_says_why(name):
     rule, reason = UNREADABLE[name]
     check = check_rule(rule)
     assert leaks(check) == []
-    assert (check.verdict, check.passed) == ("inconclusive", False)
+    assert (check.verdict, check.passed, bool(check)) == ("inconclusive", False, False)
     assert re.search(f"did not run, since .*{reason}", check.reason)
 
 
