@@ -259,3 +259,38 @@ def test_one_run_bounds_agree_with_jax_privacy(guesses, steinke, mahloujifar):
     assert one_run.steinke_epsilon(guesses, 0.05, DELTA) == pytest.approx(steinke, abs=1e-3)
     shift = one_run.mahloujifar_shift(guesses, 0.05)
     assert curves.gaussian_epsilon(shift, DELTA) == pytest.approx(mahloujifar, abs=2e-3)
+
+
+@pytest.mark.parametrize(
+    "scores",
+    [
+        np.zeros(1000),
+        np.full(1000, np.nan),
+        np.full(1000, np.inf),
+        np.tile([0, 0, 0, 1], 250),
+        np.tile([-1, 1], 500),
+        np.tile([np.nan, np.nan, 0.5, -np.inf], 250),
+    ],
+)
+def test_order_never_breaks_a_tie(scores):
+    coins = np.arange(1000) >= 500
+    for included in (coins, ~coins):
+        bounds = tfaudit.one_run_bounds(scores, included, independent_noise=True)
+        assert set(bounds.values()) == {0}
+
+
+def test_tied_scores_prove_what_they_show_in_any_order():
+    rng = np.random.default_rng(0)
+    for share in (0.48, 0.52):  # Either of the two values may be the median.
+        coins = np.arange(2000) < share * 2000
+        scores, order = coins ^ (rng.random(2000) < special.expit(-3)), rng.permutation(2000)
+        bounds = tfaudit.one_run_bounds(scores, coins)
+        assert bounds == tfaudit.one_run_bounds(scores[order], coins[order])
+        assert 2.5 < bounds["epsilon_lower"] < 3
+    assert tfaudit.one_run_bounds(np.zeros(100), np.zeros(100))["epsilon_lower"] == 0
+
+
+def test_unfair_coins_prove_nothing():
+    rng = np.random.default_rng(0)
+    with pytest.raises(tfaudit.SettingError, match="fair coins"):
+        tfaudit.one_run_bounds(rng.random(2000) < 0.1, rng.random(2000) < 0.1)

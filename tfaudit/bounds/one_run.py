@@ -16,6 +16,7 @@ from tfaudit.errors import SettingError, require_number
 _NORMAL = statistics.NormalDist()
 _MOST_RECURSION_GUESSES = 20_000
 _LEAST_RANKED_CANARIES = 100
+_UNFAIR = 1e-6
 
 
 class Guesses(NamedTuple):
@@ -50,7 +51,15 @@ def one_run_bounds(
         raise SettingError("included must hold True or False for each score.")
     correct = correct_by_confidence(values, coins == 1)
     lower = best_steinke_epsilon(correct, alpha, delta)[0]
-    return {"epsilon_lower": lower, **curve_based(correct, alpha, delta, independent_noise)}
+    bounds = {"epsilon_lower": lower, **curve_based(correct, alpha, delta, independent_noise)}
+    # Guessing the more common side of an unfair coin would pass for a leak.
+    heads = int(coins.sum())
+    if any(bounds.values()) and stats.binomtest(heads, len(coins)).pvalue < _UNFAIR:
+        raise SettingError(
+            f"{heads:,} of {len(coins):,} canaries are included, which fair coins do not give. "
+            "The bounds hold only if each was included with probability 1/2."
+        )
+    return bounds
 
 
 def curve_based(
@@ -110,13 +119,32 @@ def mahloujifar_shift(guesses: Guesses, alpha: float) -> float:
     return _largest_rejected(rejects, 16)
 
 
-def correct_by_confidence(scores: np.ndarray, included: np.ndarray) -> np.ndarray:
-    """Whether each guess is right, the most confident first. A high score guesses "included"."""
-    with np.errstate(invalid="ignore"):
+def _centred(scores: np.ndarray) -> np.ndarray:
+    """How far each score lies above the median. NaN lies on it."""
+    with np.errstate(invalid="ignore", over="ignore"):
         finite = np.isfinite(scores)
         centre = np.median(scores[finite]) if finite.any() else 0.0
-        centred = np.nan_to_num(scores - centre, nan=0.0)
-    return ((centred > 0) == included)[np.argsort(-np.abs(centred), kind="stable")]
+        return np.nan_to_num(scores - centre, nan=0.0)
+
+
+def correct_by_confidence(scores: np.ndarray, included: np.ndarray) -> np.ndarray:
+    """Whether each guess is right, the most confident first. A high score guesses "included".
+
+    The order of the canaries plays no part, since it may tell the coins.
+    """
+    values = _centred(scores)
+    if not values.any():
+        return np.zeros(len(values), bool)
+    # Scores on the median side with the rarer guess: of two values, it may be either.
+    guesses = values >= 0 if np.sum(values > 0) < np.sum(values < 0) else values > 0
+    right, doubt = guesses == included, -np.abs(values)
+    order = np.lexsort((right, doubt))
+    right, doubt = right[order], doubt[order]
+    # Ties are broken at random, which is sound. Luck may not beat an even spread within a tie.
+    drawn = np.cumsum(right[np.lexsort((np.random.default_rng(0).random(len(right)), doubt))])
+    ends = np.flatnonzero(np.append(doubt[1:] != doubt[:-1], True))
+    even = np.interp(np.arange(len(right)), np.append(-1, ends), np.append(0, drawn[ends]))
+    return np.diff(np.minimum(drawn, even.astype(int)), prepend=0) > 0
 
 
 def guess_grid(correct: np.ndarray, most: float = math.inf) -> list[Guesses]:
