@@ -30,7 +30,9 @@ def test_with_no_flags_it_proves_a_bound_and_prints_only_its_own_words(command, 
     result = read_strictly(folder)
     assert done.returncode == 0
     assert folder.name == "digits-57d76b04"  # Another name would strand the trials that users have.
-    assert 0 < result["epsilon_lower"] < result["epsilon_upper"] <= 4 < result["epsilon_ceiling"]
+    assert 0 < result["epsilon_lower"] < result["epsilon_upper"] <= 4
+    size = result["evidence"]["poison_size"]
+    assert result["epsilon_ceiling"] == pytest.approx(4.91 / size, abs=0.01)
     assert {"format_version", "verdict", "models_trained", "training_seconds"} < result.keys()
     assert {"tensorflow", "keras", "dp-accounting"} < result["versions"].keys()
     assert result["settings"]["dataset"] == "digits"

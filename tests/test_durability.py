@@ -158,8 +158,8 @@ def test_a_changed_constant_or_helper_counts_as_other_code(tmp_path):
 
 def test_a_newer_format_is_refused(tmp_path):
     with sqlite3.connect(tmp_path / "trials.sqlite") as store:
-        store.execute("PRAGMA user_version = 2")
-    with pytest.raises(StorageError, match="format 2"):
+        store.execute("PRAGMA user_version = 3")
+    with pytest.raises(StorageError, match="format 3"):
         Store(tmp_path, {})
     (tmp_path / "result.json").write_text('{"format_version": 2}')
     with pytest.raises(StorageError, match="format 2"):

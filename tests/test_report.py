@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import math
 import re
@@ -6,7 +7,9 @@ import numpy as np
 import pytest
 
 import tfaudit
+from tfaudit.auditor.probes.gauge import Finding
 from tfaudit.report.repeat import python_call
+from tfaudit.report.results import Outcome, Sweep
 
 HOSTILE = '<script>alert("x")</script>$\\frac$'
 
@@ -18,7 +21,14 @@ def test_users_text_stays_text_and_the_page_fetches_nothing(digits, tmp_path):
     )
     build = tfaudit.model_builder("lr", (8, 8, 1), 2)
     result = tfaudit.audit(
-        build, digits.x, y, config, trials=10, output_dir=tmp_path, command=HOSTILE
+        build,
+        digits.x,
+        y,
+        config,
+        trials=10,
+        output_dir=tmp_path,
+        command=HOSTILE,
+        include_records=True,
     )
     page = (tmp_path / "report.html").read_text()
     assert "<script" not in page + result._repr_html_()
@@ -102,3 +112,34 @@ def test_a_one_run_audit_has_a_page(quick_audit):
     page = quick_audit(poison=tfaudit.InputCanaries()).html()
     assert "A fair coin included each of 25 canaries" in page
     assert "if the trade-off curve is Gaussian" in page
+
+
+def test_every_kind_of_result_is_true_only_if_it_passed(quick_audit, tmp_path):
+    leaky = {"noise": 0, "sampling": "shuffle", "poison_size": 1}
+    paired = quick_audit(**leaky, poison=tfaudit.ClipBKD(tune=False))
+    one_run = quick_audit(**leaky, poison=tfaudit.GradientCanaries())
+    scores = tfaudit.audit_scores(np.ones(99), np.zeros(99))
+    for claim, passed in ((0.01, False), (50, True)):
+        results = [dataclasses.replace(r, claimed_epsilon=claim) for r in (paired, one_run, scores)]
+        findings = [] if passed else [Finding("noise scale", "Too little.", "", True)]
+        for result in (*results, Sweep(results[:1]), Outcome([], findings)):
+            (tmp_path / "result.json").write_text(json.dumps(result.as_dict()))
+            loaded = tfaudit.load_result(tmp_path)
+            assert [result.passed, bool(result), loaded.passed, bool(loaded)] == [passed] * 4
+
+
+@pytest.mark.parametrize(
+    ("alpha", "said"),
+    [(0.05, "95% conf"), (0.1, "90% conf"), (1.5e-6, "99.99985% conf"), (1e-9, "1 − 1e-09")],
+)
+def test_confidence_is_never_rounded_up(alpha, said):
+    assert said in str(tfaudit.audit_scores([1], [0], alpha=alpha))
+
+
+def test_rounding_hides_neither_a_violation_nor_a_small_claim():
+    def headline(claim):
+        result = tfaudit.audit_scores([1] * 100, [0] * 100, threshold=0.5, claimed_epsilon=claim)
+        return str(result).splitlines()[0]
+
+    assert headline(3.28) == "Violation: ε is at least 3.281, but the claim is 3.280."
+    assert headline(0.001) == "Violation: ε is at least 3.28, but the claim is 0.001."

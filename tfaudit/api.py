@@ -26,7 +26,7 @@ from tfaudit.poisons.canaries import OneRunAttack
 from tfaudit.poisons.clipbkd import ClipBKD
 from tfaudit.report.progress import Bar
 from tfaudit.report.results import Outcome, Result, Sweep, require_free_folder
-from tfaudit.trials import functions, pools
+from tfaudit.trials import functions, placement, pools
 from tfaudit.trials.digests import fingerprint
 from tfaudit.trials.lab import Progress
 from tfaudit.trials.probing import Prober
@@ -58,8 +58,8 @@ def audit(
         settings: trials, alpha, delta, neighbours, init, trainer, output_dir and the others
             that docs/reference.md lists.
     """
-    cells = [(config, Settings.of(settings))]
-    return _run(build_model, x, y, cells, poison, progress, command)[0]
+    checked = Settings.of(settings)
+    return _run(build_model, x, y, checked, [(config, checked)], poison, progress, command)[0]
 
 
 def sweep(
@@ -87,9 +87,8 @@ def sweep(
         folder = common.output_dir and pathlib.Path(common.output_dir, name)
         cells.append((config, dataclasses.replace(common, init=init, output_dir=folder)))
     require_free_folder(common.output_dir, "sweep")
-    return _saved(
-        Sweep(_run(build_model, x, y, cells, poison, progress, command), command), common.output_dir
-    )
+    results = _run(build_model, x, y, common, cells, poison, progress, command)
+    return _saved(Sweep(results, command), common.output_dir)
 
 
 def _checked(config: Any) -> DPConfig:
@@ -102,21 +101,23 @@ def _run(
     build_model: Any,
     x: Any,
     y: Any,
+    common: Settings,
     cells: list[tuple[DPConfig, Settings]],
     poison: Any,
     progress: bool | None,
     command: str,
 ) -> list[Result]:
-    began, first, attack = time.monotonic(), cells[0][1], ClipBKD() if poison is None else poison
+    began, attack = time.monotonic(), ClipBKD() if poison is None else poison
     if not isinstance(attack, (Attack, OneRunAttack)):
         raise SettingError(f"poison must be an attack such as tfaudit.ClipBKD(), not {attack!r}.")
-    if build_model is None and first.trainer is None:
+    if build_model is None and common.trainer is None:
         raise SettingError("build_model may be None only for a trainer that takes arrays.")
+    placement.share_gpu_memory()
     records, results = to_records(x, y), []
     for config, _ in cells:
         _checked(config).for_records(len(records.x))
     with contextlib.closing(
-        Session(resolve_builder(build_model, first.python), records, first)
+        Session(resolve_builder(build_model, common.python), records, common)
     ) as session:
         for config, settings in cells:
             with contextlib.closing(

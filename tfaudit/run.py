@@ -21,6 +21,8 @@ FLAGS: Any = flags.FlagValues()
 _DEFAULT_EPSILON = 4.0
 _ATTACKS = ("clipbkd", "backdoor", "canaries", "gradient_canaries", "membership")
 
+_ANY_FOLDER = ("workers", "trial_timeout", "ray_address", "reuse")
+
 
 def _define(kind: str, name: str, default: Any, *rest: Any) -> None:
     getattr(flags, f"DEFINE_{kind}")(name, default, *rest, flag_values=FLAGS)
@@ -59,7 +61,7 @@ _define(
     "list",
     "epsilon",
     None,
-    f"Sets the noise to give this ε. With neither flag, {_DEFAULT_EPSILON:g}.",
+    f"Sets the noise to give this ε. With neither flag, --claimed_epsilon or {_DEFAULT_EPSILON:g}.",
 )
 _define("float", "delta", 1e-5, "The δ of both bounds.")
 _define("enum", "sampling", "poisson", SAMPLERS, "How batches are drawn.")
@@ -112,7 +114,13 @@ _define(
     "boolean",
     "include_records",
     False,
-    "Let the report show a poison made from one of your records.",
+    "Let the outputs hold the poison and the class names, from which your records can be read.",
+)
+_define(
+    "boolean",
+    "reuse",
+    None,
+    "Go on from stored trials. By default yes, unless they are a finished audit of your own code.",
 )
 
 
@@ -125,6 +133,16 @@ def _attack() -> Any:
         "gradient_canaries": lambda: tfaudit.GradientCanaries(FLAGS.canaries),
         "membership": lambda: tfaudit.Membership(FLAGS.canaries),
     }[FLAGS.attack]()
+
+
+def _let_noise_follow_claim() -> None:
+    """Noise for another ε would convict a correct trainer, or flatter a broken one."""
+    if FLAGS.noise_multiplier or FLAGS.epsilon or FLAGS.claimed_epsilon in (None, _DEFAULT_EPSILON):
+        return
+    if FLAGS.claimed_epsilon == 0:
+        raise SettingError("No noise gives the claimed ε = 0. Set it with --noise_multiplier.")
+    require_number("claimed_epsilon", FLAGS.claimed_epsilon)
+    FLAGS.epsilon = [repr(FLAGS.claimed_epsilon)]
 
 
 def _runs() -> list[tuple[DPConfig, float | None]]:
@@ -178,14 +196,19 @@ def _announce(data: Any, configs: list[DPConfig]) -> None:
         ", ".join(dict.fromkeys(f"{getattr(config, name):.3g}" for config in configs))
         for name in ("noise_multiplier", "l2_norm_clip")
     )
+    start, access = f"start {', '.join(FLAGS.init or ['fixed'])}", FLAGS.access
+    training = f"{FLAGS.model} by {FLAGS.trainer or 'plain SGD'} on cross-entropy"
+    if FLAGS.model == "none":
+        start, access, training = "the trainer's own start", "outputs", FLAGS.trainer
+    labels = f", labels from {data.label_column!r}" if data.label_column else ""
     print(
         f"Data      {FLAGS.dataset}: {len(data.x):,} records of shape {data.x.shape[1:]}, "
-        f"{len(data.classes)} classes\n"
-        f"Training  {FLAGS.model}, {FLAGS.epochs} epochs, "
+        f"{len(data.classes)} classes{labels}\n"
+        f"Training  {training}, {FLAGS.epochs} epochs, "
         f"{FLAGS.sampling} batches of {configs[0].batch_size}, "
         f"rate {FLAGS.learning_rate:g}, clip {clip}, noise {noise}\n"
-        f"Attack    {FLAGS.attack}, neighbours {FLAGS.neighbours}, start {', '.join(FLAGS.init)}, "
-        f"access to {FLAGS.access}, α {FLAGS.alpha:g}, δ {FLAGS.delta:g}, seed {FLAGS.seed}\n",
+        f"Attack    {FLAGS.attack}, neighbours {FLAGS.neighbours}, {start}, "
+        f"access to {access}, α {FLAGS.alpha:g}, δ {FLAGS.delta:g}, seed {FLAGS.seed}\n",
         flush=True,
     )
 
@@ -194,7 +217,7 @@ def _default_folder(given: dict[str, Any], trainer: Any) -> str:
     """Other trials or other code get another folder: a trial run must not weaken the real one."""
     from tfaudit.trials.digests import fingerprint
 
-    same = {k: v for k, v in given.items() if k not in ("workers", "trial_timeout", "ray_address")}
+    same = {k: v for k, v in given.items() if k not in _ANY_FOLDER}
     if not same["ignore_columns"]:  # A flag that is unset must not move stored trials out of reach.
         del same["ignore_columns"]
     files = [FLAGS.dataset, FLAGS.model.rpartition(":")[0] or FLAGS.model, FLAGS.frozen or ""]
@@ -206,6 +229,7 @@ def audit(command: str) -> Any:
     from tfaudit.data.loading import needs_tensorflow
 
     # Everything that can be refused without data or TensorFlow is refused first.
+    _let_noise_follow_claim()
     given, runs = FLAGS.flag_values_dict(), _runs()
     settings = {field.name: given[field.name] for field in dataclasses.fields(Settings)}
     settings["poison_size"] = cli.numbers(FLAGS, "poison_size", int) or None
@@ -220,6 +244,8 @@ def audit(command: str) -> Any:
         raise SettingError(
             f"--model must be lr, fnn, cnn, FILE.keras or FILE.py:FUNCTION, not {FLAGS.model!r}."
         )
+    if FLAGS.model == "none" and not FLAGS.trainer:
+        raise SettingError("--model=none needs a --trainer that takes arrays.")
     if FLAGS.frozen and FLAGS.model not in MODELS:
         raise SettingError(
             "--frozen goes in front of lr, fnn or cnn. Freeze your own model's layers in it."

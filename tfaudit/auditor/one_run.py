@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 import numpy as np
+from scipy import special, stats
 
 from tfaudit.auditor.result import Findings
 from tfaudit.auditor.settings import Settings
@@ -32,6 +33,7 @@ def audit_one_run(
     config: DPConfig,
     settings: Settings,
     claim: float,
+    may_show: bool,
 ) -> Findings:
     total = attack.runs * flock.size
     ceiling, _ = _bound(attack, np.ones(total, bool), settings)
@@ -60,6 +62,10 @@ def audit_one_run(
         own_noise = isinstance(attack, GradientCanaries)  # Only these are sure to have it.
         curve_based = one_run.curve_based(correct, settings.alpha, settings.delta, own_noise)
     epsilon, guesses = _bound(attack, correct, settings)
+    sides = scores[included], scores[~included]
+    if not may_show:
+        ranks = _normal_ranks(scores)
+        sides = np.sort(ranks[included]), np.sort(ranks[~included])
     return Findings(
         kind="one run",
         epsilon_lower=epsilon,
@@ -74,10 +80,15 @@ def audit_one_run(
             "broken_models": int(np.isnan(table).any(1).sum()),
         },
         curve_based=curve_based,
-        scores_with=_thinned(scores[included]),
-        scores_without=_thinned(scores[~included]),
+        scores_with=_thinned(sides[0]),
+        scores_without=_thinned(sides[1]),
         accuracy=float(table[:, -1].mean()),
     )
+
+
+def _normal_ranks(scores: np.ndarray) -> np.ndarray:
+    """Only their order, on a normal scale. A score is one record's loss, or one weight."""
+    return special.ndtri(stats.rankdata(scores, nan_policy="omit") / (len(scores) + 1))
 
 
 def _thinned(scores: np.ndarray) -> list[float]:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tfaudit.auditor import calibration
+from tfaudit.auditor import calibration, repeats
 from tfaudit.auditor.result import Findings
 from tfaudit.auditor.settings import DEFAULT_TRIALS, MAX_TRIALS, Settings
 from tfaudit.bounds import curves, lower, upper
@@ -42,6 +42,8 @@ def announce(settings: Settings, claim: float) -> str:
         settings.delta, size
     )
     text = f"With {trials:,} trials a side, a perfect attack would prove ε ≥ {ceiling:.2f}."
+    if len(settings.poison_size) > 1:
+        text = f"{text[:-1]} at poison size {size}, and less at a larger one."
     if settings.time_budget and not settings.trials:
         text = f"As many trials as fit in {settings.time_budget:g} s will run."
     needed = (
@@ -109,11 +111,11 @@ class PairedAudit:
     def _kept_test(self) -> Test:
         """Once trials are counted, the choices stand: choosing again would be a second look."""
         test = self._calibrate()
-        if kept := self.lab.store.note("test"):
+        if kept := self.lab.store.sealed_note("test"):
             index, size, (weights, broken), *thresholds = kept
             return Test(index, size, calibration.Scorer(np.array(weights), broken), *thresholds)
         scorer = test.scorer.weights.tolist(), test.scorer.broken
-        self.lab.store.set_note("test", [*test[:2], scorer, *test[3:]])
+        self.lab.store.set_sealed_note("test", [*test[:2], scorer, *test[3:]])
         return test
 
     def _calibrate(self) -> Test:
@@ -197,7 +199,7 @@ class PairedAudit:
 
         for look in plan:
             try:
-                scores = self._scores(test, look.trials)
+                self._scores(test, look.trials)
             except OutOfTimeError:
                 if look is plan[0]:
                     raise
@@ -205,9 +207,10 @@ class PairedAudit:
             if look not in taken:
                 taken.append(look)
                 store.set_note("looks", taken)
-            counts = lower.count_hits(*scores[:2], test.threshold, look.alpha)
-            if settings.stop_early and counts.epsilon(settings.delta, test.size) > self.claim:
-                break
+            if settings.stop_early:
+                counts, _ = self._hits(test, look)
+                if counts.epsilon(settings.delta, test.size) > self.claim:
+                    break
         return sorted(look for look in taken if look.trials <= plan[-1].trials)
 
     def _scores(self, test: Test, trials: int) -> tuple[np.ndarray, np.ndarray, float]:
@@ -217,17 +220,22 @@ class PairedAudit:
         accuracy = float(np.mean([with_[:, -1], without[:, -1]]))
         return test.scorer(with_[:, :-1]), test.scorer(without[:, :-1]), accuracy
 
+    def _hits(self, test: Test, look: Look) -> tuple[lower.Counts, lower.Counts]:
+        """The counts at the test's two thresholds. Trials that repeat each other count once."""
+        scores, arms = self._scores(test, look.trials)[:2], self.lab.trials_so_far()
+        requests = self._requests("counted", test.candidate, test.size, look.trials)
+        sides = [arms.pop(request.arm.name)[: look.trials] for request in requests]
+        earlier = [trial for trials in arms.values() for trial in trials]
+        counted = repeats.independent(sides, earlier, self.lab.workers)
+        count = functools.partial(lower.count_independent_hits, scores, counted, alpha=look.alpha)
+        return count(test.threshold), count(test.curve_threshold)
+
     def _findings(self, test: Test, looks: list[Look]) -> Findings:
         delta, neighbours = self.settings.delta, self.settings.neighbours
         with_, without, accuracy = self._scores(test, looks[-1].trials)
-
-        def counts(threshold: float) -> list[lower.Counts]:
-            return [
-                lower.count_hits(with_[:n], without[:n], threshold, alpha) for n, alpha in looks
-            ]
-
-        best = max(reversed(counts(test.threshold)), key=lambda c: c.epsilon(delta, test.size))
-        rates = max((c.rates() for c in counts(test.curve_threshold)), key=curves.gaussian_shift)
+        counts, curve_counts = zip(*(self._hits(test, look) for look in looks), strict=True)
+        best, last = max(reversed(counts), key=lambda c: c.epsilon(delta, test.size)), counts[-1]
+        rates = max((c.rates() for c in curve_counts), key=curves.gaussian_shift)
         noise = curves.noise_at_most(self.config, neighbours, test.size, rates)
         epsilon_curve = 0.0
         if math.isfinite(noise):
@@ -237,9 +245,7 @@ class PairedAudit:
             kind="paired",
             epsilon_lower=best.epsilon(delta, test.size),
             epsilon_upper=upper.epsilon_upper_bound(self.config, delta, neighbours),
-            epsilon_ceiling=max(
-                look.ceiling(delta, self.settings.poison_size[0]) for look in looks
-            ),
+            epsilon_ceiling=max(c.perfect().epsilon(delta, test.size) for c in counts),
             claimed_epsilon=self.claim,
             evidence={
                 **best._asdict(),
@@ -247,7 +253,8 @@ class PairedAudit:
                 "threshold": test.threshold,
                 "at_ceiling": best == best.perfect(),
                 "broken_models": int(np.isinf([with_, without]).sum()),
-                "looks": [look._asdict() for look in counts(test.threshold)],
+                "repeated_models": 2 * looks[-1].trials - last.trials_with - last.trials_without,
+                "looks": [look._asdict() for look in counts],
                 "poison": self.candidates[test.candidate].about,
             },
             curve_based={"epsilon_claimed_curve": epsilon_curve, "noise_multiplier_at_most": noise},

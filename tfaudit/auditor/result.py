@@ -19,6 +19,17 @@ def versions() -> dict[str, str]:
     return found
 
 
+def unsupported_claim(claim: float, promised: float, noise_multiplier: float) -> str:
+    """A warning if not even correct DP-SGD is promised to meet the claim; else nothing."""
+    if promised <= 1.01 * claim:  # People round their claims.
+        return ""
+    return (
+        f"The noise multiplier {noise_multiplier:.3g} is too small for the claim ε = {claim:.3g}: "
+        f"the accountant promises only {promised:.3g}, so a correct trainer may violate it too. "
+        "tfaudit.calibrate_noise gives the noise that the claim needs."
+    )
+
+
 @dataclasses.dataclass(frozen=True, repr=False)
 class Findings:
     """The figures of one audit, and what they rest on.
@@ -27,12 +38,15 @@ class Findings:
         kind: "paired", "one run" or "scores".
         epsilon_lower: wrong with probability at most α, whatever the trainer does.
         epsilon_upper: the accountant's ε for the same neighbours and sampler; may be inf.
-        epsilon_ceiling: what a perfect attack would have proven with these trials.
+        epsilon_ceiling: what a perfect attack would have proven with these trials and poison size.
         claimed_epsilon: what the verdict is about.
         evidence: the counts behind `epsilon_lower`.
         curve_based: figures that assume a shape of trade-off curve. They decide no verdict.
         accuracy: the models' mean accuracy on a sample of the training data.
         poison: its first record, if it may be shown.
+        holds_records: whether it, or its stored trials, may give away a user's own records.
+        models_trained: all that the audit rests on, of which `models_reused` were stored earlier.
+        compiled_with: the model's own "optimizer" and "loss", each if the audit used another.
         training_seconds: wall-clock time, without compiling.
     """
 
@@ -52,6 +66,9 @@ class Findings:
     settings: dict[str, Any] = dataclasses.field(default_factory=dict)
     versions: dict[str, str] = dataclasses.field(default_factory=versions)
     command: str = ""
+    holds_records: bool = False
+    models_reused: int = 0
+    compiled_with: dict[str, str] = dataclasses.field(default_factory=dict)
 
     @property
     def verdict(self) -> str:

@@ -7,7 +7,9 @@ import json
 import pathlib
 from typing import Any
 
-from tfaudit.auditor.result import Findings
+from tfaudit import models
+from tfaudit.auditor import compiled, reuse
+from tfaudit.auditor.result import Findings, unsupported_claim
 from tfaudit.auditor.settings import DEFAULT_TRIALS, Settings
 from tfaudit.auditor.staging import Staging
 from tfaudit.auditor.subject import prepare
@@ -17,7 +19,7 @@ from tfaudit.data.records import Records
 from tfaudit.errors import SettingError
 from tfaudit.poisons.canaries import GradientCanaries, OneRunAttack
 from tfaudit.trials import functions, placement
-from tfaudit.trials.digests import fingerprint
+from tfaudit.trials.digests import fingerprint, layers_digest, secret_of
 from tfaudit.trials.lab import Lab, Progress
 from tfaudit.trials.pools import Pool
 from tfaudit.trials.store import Store
@@ -25,16 +27,20 @@ from tfaudit.trials.store import Store
 # These may differ between runs in one folder. Data and trainers are compared by content.
 _FREE = (
     *("trials", "time_budget", "stop_early", "claimed_epsilon", "output_dir", "include_records"),
-    *("dataset", "trainer", "python", "workers", "trial_timeout", "ray_address"),
+    *("dataset", "trainer", "python", "workers", "trial_timeout", "ray_address", "reuse"),
 )
 
 
 class Session:
+    """`settings` are those of the audit, or those that the audits of a sweep have in common."""
+
     def __init__(self, build_model: Any, records: Records, settings: Settings) -> None:
         self._records, self._build_model = records, build_model
         self._target, self._subject = prepare(build_model, records, settings)
         self._as_built = build_model and self._target.model.get_weights()
         self._pool: Pool | None = None
+        self._report_folder = _path(settings)
+        self._secret = b"" if records.public else secret_of(records.x, records.y)
 
     def close(self) -> None:
         if self._pool:
@@ -48,31 +54,57 @@ class Session:
         """`began` is when the time budget started, on the monotonic clock."""
         config = dataclasses.replace(config, records=len(self._records.x), seed=None)
         settings = self._checked(config, attack, settings)
-        claim = settings.claimed_epsilon
-        if claim is None:
-            claim = upper.epsilon_upper_bound(config, settings.delta, settings.neighbours)
-        folder = pathlib.Path(settings.output_dir).expanduser() if settings.output_dir else None
+        claim = self._claim(config, settings, progress)
+        unused = self._compiled_with(config, settings)
+        if unused:
+            progress.say(compiled.sentence(unused, config.learning_rate))
         described = self._describe(config, attack, settings)
-        with contextlib.closing(
-            Store(folder, self._identity(described, attack, settings))
-        ) as store:
+        store, recheck = reuse.resume(
+            functools.partial(
+                Store, _path(settings), self._identity(described, attack, settings), self._secret
+            ),
+            self._build_model,
+            attack,
+            settings,
+            self._report_folder,
+            progress,
+        )
+        with contextlib.closing(store):
             if self._pool is None:
                 self._pool = self._open_pool(config, attack, settings)
-            lab = Lab(self._pool, store, settings.seed, progress)
-            staging = Staging(self._target, self._subject, lab, config, settings)
+            lab = Lab(self._pool, store, settings.seed, progress, recheck)
+            public = self._records.public
+            may_show = public or settings.include_records
+            staging = Staging(self._target, self._subject, lab, config, settings, may_show)
             if isinstance(attack, OneRunAttack):
                 findings = staging.one_run(attack, claim)
             else:
-                may_show = (
-                    self._records.public or settings.include_records or not attack.shows_records
-                )
-                findings = staging.paired(attack, claim, began, may_show)
+                findings = staging.paired(attack, claim, began)
+            if not may_show:
+                described["classes"] = list(range(len(self._records.classes)))
+            if self._build_model is None:
+                described |= {"init": None, "init_scale": None}
             return dataclasses.replace(
                 findings,
+                holds_records=not public and (may_show or store.reveals_records()),
                 models_trained=lab.models_used,
+                models_reused=lab.models_reused,
+                compiled_with=unused,
                 training_seconds=store.note("seconds", 0.0),
                 settings={**described, "device": store.note("device")},
             )
+
+    def _claim(self, config: DPConfig, settings: Settings, progress: Progress) -> float:
+        promised = upper.epsilon_upper_bound(config, settings.delta, settings.neighbours)
+        claim = promised if settings.claimed_epsilon is None else settings.claimed_epsilon
+        if warning := unsupported_claim(claim, promised, config.noise_multiplier):
+            progress.say(warning)
+        return claim
+
+    def _compiled_with(self, config: DPConfig, settings: Settings) -> dict[str, str]:
+        whole = getattr(self._build_model, "func", None) is models.load_model
+        file = reuse.model_file(self._build_model) if whole else None
+        return compiled.not_used(self._target.model, file, config, bool(settings.trainer))
 
     def _checked(self, config: DPConfig, attack: Any, settings: Settings) -> Settings:
         """The settings as they apply to this attack and this trainer."""
@@ -128,9 +160,11 @@ class Session:
 
     @functools.cached_property
     def _digests(self) -> dict[str, str]:
+        file = reuse.model_file(self._build_model)
         return {
             "the data's digest": fingerprint(self._records.x, self._records.y),
             "the model's digest": fingerprint(self._build_model, self._as_built),
+            **({"the digest of the model file's layers": layers_digest(file)} if file else {}),
         }
 
     def _identity(
@@ -138,11 +172,7 @@ class Session:
     ) -> dict[str, Any]:
         if settings.output_dir is None:
             return {}
-        own_code = (
-            []
-            if attack.name != "custom" and "tfaudit" in type(attack).__module__
-            else [vars(attack)]
-        )
+        own_code = [vars(attack)] if reuse.is_users_attack(attack) else []
         return {
             **{key: value for key, value in described.items() if key not in _FREE},
             **self._digests,
@@ -152,8 +182,12 @@ class Session:
 
     def _open_pool(self, config: DPConfig, attack: Any, settings: Settings) -> Pool:
         trials = settings.trials or DEFAULT_TRIALS
-        models = attack.runs if isinstance(attack, OneRunAttack) else 3 * trials
+        count = attack.runs if isinstance(attack, OneRunAttack) else 3 * trials
         options = ("python", "workers", "trial_timeout", "ray_address")
         return placement.open_pool(
-            self._subject, config, models, **{o: getattr(settings, o) for o in options}
+            self._subject, config, count, **{o: getattr(settings, o) for o in options}
         )
+
+
+def _path(settings: Settings) -> pathlib.Path | None:
+    return pathlib.Path(settings.output_dir).expanduser() if settings.output_dir else None

@@ -44,7 +44,10 @@ class Settings:
         trial_timeout: seconds after which a trainer counts as hung.
         ray_address: the Ray cluster that trains.
         output_dir: keeps finished trials, result.json and report.html.
-        include_records: whether the report may show a poison that holds one of your records.
+        include_records: whether the outputs may hold what your records can be read from: the
+            poison, the class names and each canary's score.
+        reuse: whether to go on from the trials in `output_dir`. By default it does, unless they
+            are a finished audit of your own trainer, model builder or poison.
     """
 
     trials: int | None = None
@@ -67,6 +70,7 @@ class Settings:
     ray_address: str | None = None
     output_dir: str | os.PathLike[str] | None = None
     include_records: bool = False
+    reuse: bool | None = None
 
     @classmethod
     def of(cls, keywords: dict[str, Any]) -> "Settings":
@@ -86,6 +90,9 @@ class Settings:
         for name in ("claimed_epsilon", "time_budget", "trial_timeout"):
             if getattr(self, name) is not None:
                 require_number(name, getattr(self, name), zero=name == "claimed_epsilon")
+        for name in ("stop_early", "include_records", "reuse"):  # "no" would count as true.
+            if getattr(self, name) not in (True, False, None):
+                raise SettingError(f"{name} must be True or False, not {getattr(self, name)!r}.")
         require_count("seed", self.seed, least=0, most=2**32 - 1)
         require_number("alpha", self.alpha, below=1)
         require_number("delta", self.delta, zero=True, below=1)

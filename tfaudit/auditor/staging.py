@@ -26,12 +26,14 @@ class Staging:
     lab: Lab
     config: DPConfig
     settings: Settings
+    may_show: bool  # Whether a result may hold what the records can be read from.
 
-    def paired(self, attack: Attack, claim: float, began: float, may_show_poison: bool) -> Findings:
+    def paired(self, attack: Attack, claim: float, began: float) -> Findings:
         settings = self.settings
         self.lab.progress.say(paired.announce(settings, claim))
         candidates = attack.candidates(self.target, self._context(), settings.poison_size[-1])
         starts = {id(candidate): self._start_for(candidate) for candidate in candidates}
+        fit = attack.tune or settings.access == "weights"
         findings, winner = paired.PairedAudit(
             self.lab,
             candidates,
@@ -41,11 +43,13 @@ class Staging:
             self.config,
             settings,
             claim,
-            fit=attack.tune or settings.access == "weights",
+            fit,
             deadline=began + (settings.time_budget or math.inf),
         ).run()
+        if not self.may_show:
+            return _without_poison(findings, 1.0 if fit else winner.unit)
         record = winner.poison.x[0]
-        shown = may_show_poison and record.size <= _LARGEST_POISON_SHOWN
+        shown = record.size <= _LARGEST_POISON_SHOWN
         return dataclasses.replace(
             findings, poison=record.astype(float).round(5).tolist() if shown else None
         )
@@ -63,7 +67,9 @@ class Staging:
         def make_arm(name: str, change: Change, pushes: np.ndarray | None) -> Arm:
             return dataclasses.replace(self._arm(name, start, change, flock.probe), pushes=pushes)
 
-        return audit_one_run(self.lab, attack, flock, make_arm, self.config, self.settings, claim)
+        return audit_one_run(
+            self.lab, attack, flock, make_arm, self.config, self.settings, claim, self.may_show
+        )
 
     def _context(self) -> Context:
         rng = np.random.default_rng([self.settings.seed, *b"attack"])
@@ -100,3 +106,14 @@ class Staging:
             change = change._replace(x=self.target.embed(change.x))
             probe = probe._replace(queries=self.target.embed(probe.queries))
         return Arm(name, self.config, start, change, probe)
+
+
+def _without_poison(findings: Findings, unit: float) -> Findings:
+    """With no word of the poison's label or norm, and scores whose size does not tell the norm."""
+    threshold = findings.evidence["threshold"] / unit
+    return dataclasses.replace(
+        findings,
+        evidence=findings.evidence | {"poison": {}, "threshold": threshold},
+        scores_with=[score / unit for score in findings.scores_with],
+        scores_without=[score / unit for score in findings.scores_without],
+    )

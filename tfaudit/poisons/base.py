@@ -68,12 +68,19 @@ class Target:
             self._quiet[key] = within(inputs, valid_range)
         return self._quiet[key]
 
+    @functools.cached_property
+    def _takes_ids(self) -> bool:
+        if self.model is None:
+            return False
+        from tfaudit.poisons.lookups import looks_inputs_up
+
+        return looks_inputs_up(self.model, self.x)
+
     def require_continuous_inputs(self) -> None:
-        layers = [] if self.model is None else self.model._flatten_layers()
-        if any(type(layer).__name__ == "Embedding" for layer in layers):
+        if self._takes_ids:
             raise SettingError(
-                "This attack makes up inputs, but the model looks its inputs up in an Embedding. "
-                "Use a poison of your own, gradient canaries or the membership attack."
+                "This attack makes up inputs, but the model looks its inputs up, as an Embedding "
+                "does. Use a poison of your own, gradient canaries or the membership attack."
             )
 
     def origin(self, valid_range: ValidRange) -> np.ndarray:
@@ -105,7 +112,8 @@ class Candidate(NamedTuple):
     Attributes:
         flipped: the labels that the other side holds under `flip`.
         score: from the logits at the probe's queries to a number; higher means "present".
-        about: what the report says of it.
+        about: what the report says of it, where it may show the poison.
+        unit: the size of `score`, where that tells of the records. A report divides by it.
     """
 
     poison: Change
@@ -113,6 +121,7 @@ class Candidate(NamedTuple):
     probe: Probe
     score: Callable[[np.ndarray], Any]
     about: dict[str, Any]
+    unit: float = 1.0
 
     def sides(self, size: int, neighbours: str) -> tuple[Change, Change]:
         """The data set with the poison and the one without. Both have the clean data's size."""
@@ -130,11 +139,9 @@ class Attack:
 
     Attributes:
         tune: whether calibration may fit a score of its own to what the probe reads.
-        shows_records: whether the poison may hold a training record.
     """
 
     name: ClassVar[str]
-    shows_records: ClassVar[bool] = True
     tune: bool = False
 
     def sizes(self) -> tuple[int, ...]:

@@ -26,7 +26,6 @@ class ClipBKD(Attack):
     """
 
     name = "clipbkd"
-    shows_records = False
     tune: bool = True
     valid_range: ValidRange = None
 
@@ -48,6 +47,7 @@ class ClipBKD(Attack):
                         Probe(queries, base.contrast([1, -1], len(logits), label, rival)),
                         functools.partial(_lift, label=label),
                         {"relative_norm": norm, "label": target.classes[label]},
+                        unit=norm * target.typical_norm,
                     )
                 )
         return candidates

@@ -50,7 +50,8 @@ def _pictures(report: Any) -> list[tuple[str, str, str]]:
             ("Measured against claimed ε", text.sweep_note(report), plots.measured_against_claimed)
         ]
     else:
-        band = "" if report.kind == "one run" else " The band must not clear the claim."
+        independent = text.scores_are_independent(report)
+        band = " The band must not clear the claim." * independent
         chosen = [
             (
                 "Scores",
@@ -63,7 +64,7 @@ def _pictures(report: Any) -> list[tuple[str, str, str]]:
                 plots.trade_off,
             ),
         ]
-        if report.kind == "paired":
+        if report.kind == "paired" and independent:
             caption = "For orientation: only the planned number of trials gives a valid bound."
             chosen.append(("The bound as trials grow", caption, plots.growth))
         if report.poison is not None:

@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 
 from tfaudit.bounds import curves, lower
 from tfaudit.config import DPConfig
-from tfaudit.report.text import number
+from tfaudit.report.text import number, scores_are_independent, start_of
 
 MEASURED, CLAIMED, MUTED = "#0b6bcb", "#c2410c", "#6b7280"
 _STYLE: Any = {
@@ -87,7 +87,7 @@ def trade_off(axes: Axes, result: Any) -> None:
     cuts = np.concatenate([[-np.inf], without[:: len(without) // 500 + 1], without[-1:]])
     rates = (1 - np.searchsorted(side, cuts, "right") / len(side) for side in (without, with_))
     axes.plot(*rates, color=MEASURED, label="measured")
-    if result.kind != "one run":  # One run's guesses are not independent, so they get no band.
+    if scores_are_independent(result):
         _, low = lower.confidence_band(with_, without, settings["alpha"])
         _, high = lower.confidence_band(without, with_, settings["alpha"])
         grid = np.linspace(0, 1, 400)
@@ -152,7 +152,7 @@ def measured_against_claimed(axes: Axes, sweep: Any) -> None:
     claims = sorted({round(result.claimed_epsilon, 2) for result in sweep.results})
     lines: dict[str, list[tuple[int, float]]] = {}
     for result in sweep.results:
-        name = f"{result.settings['init']} start, clip {result.settings['l2_norm_clip']:g}"
+        name = f"{start_of(result)} start, clip {result.settings['l2_norm_clip']:g}"
         lines.setdefault(name, []).append(
             (claims.index(round(result.claimed_epsilon, 2)), result.epsilon_lower)
         )
@@ -165,7 +165,10 @@ def measured_against_claimed(axes: Axes, sweep: Any) -> None:
     axes.plot(
         [c if math.isfinite(c) else np.nan for c in claims], "s--", color="black", label="claimed"
     )
-    axes.axhline(sweep.results[0].epsilon_ceiling, color=MUTED, linestyle=":", label="ceiling")
+    ceilings = [
+        (claims.index(round(r.claimed_epsilon, 2)), r.epsilon_ceiling) for r in sweep.results
+    ]
+    axes.plot(*zip(*ceilings, strict=True), "_", markersize=16, color=MUTED, label="ceiling")
     axes.set_xticks(range(len(claims)), [number(claim) for claim in claims])
     axes.set(xlabel="claimed ε", ylabel="measured ε (lower bound)", ylim=(0, top))
     axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=3, fontsize=8)

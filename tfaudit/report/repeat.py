@@ -37,10 +37,12 @@ def python_call(report: Any) -> str:
     audit = keywords(*_AUDIT_KEYWORDS.split()) + (
         f", trainer={settings['trainer']}" if settings["trainer"] else ""
     )
+    model = "build_model" if settings["model"] else "None"
     if report.kind == "sweep":
-        call = f"sweep(build_model, x, y, [{configs}], inits={starts_in(report)}"
+        call, start = f"sweep({model}, x, y, [{configs}]", f", inits={starts_in(report)}"
     else:
-        call = f"audit(build_model, x, y, {configs}, {keywords('init')}"
+        call, start = f"audit({model}, x, y, {configs}", f", {keywords('init')}"
+    call += start if settings["model"] else ""
     name = _ATTACK_CLASSES.get(settings["attack"])
     poison = f"tfaudit.{name}({attack})" if name else "your_poison"
     return f"tfaudit.{call}, poison={poison}, {audit})"

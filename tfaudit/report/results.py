@@ -14,7 +14,7 @@ from tfaudit.auditor.result import NO_VIOLATION, VIOLATION, Findings
 from tfaudit.bounds.lower import Counts
 from tfaudit.errors import StorageError
 from tfaudit.report import text
-from tfaudit.trials.store import FILE_NAME
+from tfaudit.trials.store import FILE_NAME, REPORT_FILES
 
 FORMAT_VERSION = 1
 _LONG_FIELDS = ("poison", "scores_with", "scores_without")
@@ -29,14 +29,22 @@ class Report:
     def verdict(self) -> str:
         raise NotImplementedError
 
+    @property
+    def passed(self) -> bool:
+        """Whether no violation was found. `assert result` asks the same."""
+        return self.verdict == NO_VIOLATION
+
+    def __bool__(self) -> bool:
+        return self.passed
+
     def __repr__(self) -> str:
-        return text.render(self)
+        return _encodable(text.render(self))
 
     def html(self) -> str:
         """The report as one self-contained page."""
         from tfaudit.report import page  # Matplotlib takes a while to load.
 
-        return page.render(self)
+        return _encodable(page.render(self))
 
     def _repr_html_(self) -> str:
         frame = 'sandbox style="width:100%;height:720px;border:0" title="tfaudit report"'
@@ -100,14 +108,19 @@ def _strict(value: Any, in_list: bool = False) -> Any:
         return [_strict(part, in_list=True) for part in value]
     if isinstance(value, float) and not math.isfinite(value):
         return str(value) if in_list else None
-    return value
+    return _encodable(value) if isinstance(value, str) else value
+
+
+def _encodable(words: str) -> str:
+    """A file's name may hold bytes that are not UTF-8."""
+    return words.encode(errors="backslashreplace").decode()
 
 
 def _write(path: pathlib.Path, content: str) -> None:
     unfinished = path.with_name(f".{path.name}.{os.getpid()}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        unfinished.write_text(content, encoding="utf-8")
+        unfinished.write_text(content, encoding="utf-8", errors="backslashreplace")
         unfinished.replace(path)
     except OSError as error:
         if unfinished.exists():
@@ -144,6 +157,8 @@ def _from_dict(data: dict[str, Any]) -> Any:
         (fields["curve_based"], fields["curve_based"]),
     ):
         figures.update({name: math.inf for name in names if figures[name] is None})
+    # A result that does not say so itself dates from before records were kept out of it.
+    fields.setdefault("holds_records", fields["settings"].get("public_data") is False)
     return Result(**fields)
 
 
@@ -151,7 +166,7 @@ def require_free_folder(folder: str | os.PathLike[str] | None, kind: str) -> Non
     """A report without stored trials may replace only one of its own kind."""
     if folder:
         path = pathlib.Path(folder).expanduser()
-        reported = any((path / name).exists() for name in ("result.json", "report.html"))
+        reported = any((path / name).exists() for name in REPORT_FILES)
         taken = reported and (not (path / "result.json").exists() or load_result(path).kind != kind)
         if taken or (path / FILE_NAME).exists() or path.is_file():
             raise StorageError(f"{path} holds something else. Choose another output_dir.")

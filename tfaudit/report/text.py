@@ -1,10 +1,13 @@
 """A result in words. The terminal and the page say the same sentences."""
 
+import decimal
 import math
 import textwrap
+from collections.abc import Callable
 from typing import Any
 
-from tfaudit.auditor.result import VIOLATION
+from tfaudit.auditor import compiled
+from tfaudit.auditor.result import VIOLATION, unsupported_claim
 
 _WIDTH = 92
 
@@ -26,9 +29,19 @@ _CURVE_FIGURES = {
 }
 
 
-def number(value: float, rounding: Any = round) -> str:
-    """Two decimals. Lower bounds pass `math.floor`, so that rounding adds nothing."""
-    return "∞" if math.isinf(value) else f"{rounding(value * 100) / 100:.2f}"
+def number(value: float, rounding: Callable[[float], int] = round, places: int = 2) -> str:
+    """Lower bounds pass `math.floor`, so that rounding adds nothing. Nothing else becomes 0."""
+    if math.isinf(value):
+        return "∞"
+    if rounding is round and (0 < value < 0.01 or value > 1e6):
+        return f"{value:.{places}g}"
+    return f"{rounding(value * 10**places) / 10**places:.{places}f}"
+
+
+def _confidence(alpha: float) -> str:
+    if alpha < 1e-6:
+        return f"confidence 1 − {alpha:g}"
+    return f"{(100 - 100 * decimal.Decimal(f'{alpha:g}')).normalize():f}% confidence"
 
 
 def headline(report: Any) -> str:
@@ -38,7 +51,11 @@ def headline(report: Any) -> str:
     if report.kind == "sweep":
         found = "Violation" if report.verdict == VIOLATION else "No violation found"
         return f"{found} in a sweep of {len(report.results)} audits."
-    proven, claim = number(report.epsilon_lower, math.floor), number(report.claimed_epsilon)
+    for places in range(2, 9):  # As many as it takes to see a violation.
+        proven = number(report.epsilon_lower, math.floor, places)
+        claim = number(report.claimed_epsilon, round, places)
+        if report.verdict != VIOLATION or float(proven) > float(claim):
+            break
     if report.verdict == VIOLATION:
         return f"Violation: ε is at least {proven}, but the claim is {claim}."
     if math.isinf(report.claimed_epsilon):
@@ -49,7 +66,7 @@ def headline(report: Any) -> str:
 def figures(result: Any) -> list[tuple[str, str, str]]:
     """(name, value, meaning)."""
     settings = result.settings
-    confidence = f"{(1 - settings['alpha']) * 100:g}% confidence"
+    confidence = _confidence(settings["alpha"])
     sure = f"proven by the attack, with {confidence}, at δ = {settings['delta']:g}"
     rows = [("Lower bound", number(result.epsilon_lower, math.floor), sure)]
     if result.kind != "scores":
@@ -59,14 +76,13 @@ def figures(result: Any) -> list[tuple[str, str, str]]:
         rows.append(("Upper bound", number(result.epsilon_upper), promise))
     if result.claimed_epsilon != result.epsilon_upper:
         rows.append(("Claim", number(result.claimed_epsilon), "as you stated it"))
-    return [
-        *rows,
-        (
-            "Ceiling",
-            number(result.epsilon_ceiling),
-            "the most that a perfect attack could prove with these trials",
-        ),
-    ]
+    most = "the most that a perfect attack could prove with these trials"
+    if result.kind == "paired":
+        size = result.evidence["poison_size"]
+        if "repeated_models" not in result.evidence:  # Saved by 0.2.0, for the smallest size.
+            size = settings["poison_size"][0]
+        most += f", at poison size {size}"
+    return [*rows, ("Ceiling", number(result.epsilon_ceiling), most)]
 
 
 def evidence(result: Any) -> str:
@@ -93,13 +109,48 @@ def cautions(result: Any) -> list[str]:
         notes.append(
             f"{result.evidence['broken_models']} models ended in NaN. They count as evidence."
         )
+    if repeated := result.evidence.get("repeated_models"):
+        notes.append(
+            f"{repeated:,} more models repeated others bit for bit, and were not counted. Trials "
+            "seem to share their randomness: draw it from config.seed, or from the system."
+        )
     if result.verdict != VIOLATION:
         notes.append("A low bound certifies nothing: a better attack may find more.")
         if result.epsilon_ceiling <= result.claimed_epsilon < math.inf:
             notes.append(
                 "The claim lies beyond the ceiling, so this audit could not have refuted it."
             )
+            if result.kind == "paired" and result.evidence["poison_size"] > 1:
+                notes.append("A smaller poison_size has a higher ceiling.")
     return notes
+
+
+def circumstances(report: Any) -> list[str]:
+    """Where the audit was not what its reader may take it for."""
+    if report.kind in ("check", "scores"):
+        return []
+    audits, notes = audits_in(report), []
+    if reused := sum(audit.models_reused for audit in audits):
+        total = sum(audit.models_trained for audit in audits)
+        notes.append(f"{reused:,} of the {total:,} models were reused from an earlier run.")
+    for audit in audits:
+        settings = audit.settings
+        if audit.compiled_with:
+            notes.append(compiled.sentence(audit.compiled_with, settings["learning_rate"]))
+        claim, noise = audit.claimed_epsilon, settings["noise_multiplier"]
+        notes.append(unsupported_claim(claim, audit.epsilon_upper, noise))
+    if holds_records(report):
+        notes.append("Your records may be read from this result or its folder: do not pass it on.")
+    return list(filter(None, dict.fromkeys(notes)))
+
+
+def holds_records(report: Any) -> bool:
+    return any(audit.holds_records for audit in audits_in(report))
+
+
+def scores_are_independent(result: Any) -> bool:
+    """One run's are not, nor those of trials that repeat. No band may be drawn from them."""
+    return result.kind != "one run" and not result.evidence.get("repeated_models")
 
 
 def curve_notes(result: Any) -> list[str]:
@@ -138,18 +189,26 @@ def threat_model(report: Any) -> list[str]:
     records = "a canary" if report.kind == "one run" else records
     sees = "weights" if settings["access"] == "weights" else "outputs only"
     inits = starts_in(report)
-    starts = [f"{init.capitalize()} start: " * (len(inits) > 1) + _STARTS[init] for init in inits]
+    starts = [
+        f"{init.capitalize()} start: " * (len(inits) > 1) + _STARTS[init]
+        for init in inits
+        if settings["model"]
+    ]
     return [
         f"Attack: {settings['attack']}. Of the two data sets, "
         + _NEIGHBOURS[settings["neighbours"]].format(k=records)
         + ".",
-        *(starts if settings["model"] else ["The trainer chooses its own start."]),
+        *(starts or ["The trainer chooses its own start."]),
         f"The attacker knows the other records, and sees the final model's {sees}.",
     ]
 
 
+def start_of(result: Any) -> str:
+    return result.settings["init"] if result.settings["model"] else "trainer's"
+
+
 def starts_in(report: Any) -> list[str]:
-    return list(dict.fromkeys(audit.settings["init"] for audit in audits_in(report)))
+    return list(dict.fromkeys(map(start_of, audits_in(report))))
 
 
 def cost(result: Any) -> str:
@@ -170,7 +229,7 @@ def sweep_rows(sweep: Any) -> list[list[str]]:
         run = (
             f"{settings['noise_multiplier']:.3g}",
             f"{settings['l2_norm_clip']:g}",
-            settings["init"],
+            start_of(result),
         )
         found = (
             number(result.claimed_epsilon),
@@ -214,6 +273,8 @@ def _paragraph(sentences: list[str]) -> str:
 
 def render(report: Any) -> str:
     parts = [headline(report)]
+    if notes := circumstances(report):
+        parts.append(_paragraph(notes))
     if report.kind == "check":
         parts += [
             textwrap.fill(f"- {finding}", _WIDTH, subsequent_indent="  ")

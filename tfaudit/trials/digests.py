@@ -5,10 +5,12 @@ import functools
 import hashlib
 import inspect
 import itertools
+import json
 import pathlib
 import sys
 import sysconfig
 import types
+import zipfile
 from typing import Any
 
 import numpy as np
@@ -34,6 +36,31 @@ def fingerprint(*values: Any) -> str:
 
     add(values)
     return digest.hexdigest()[:16]
+
+
+def secret_of(x: np.ndarray, y: np.ndarray) -> bytes:
+    """A key that only a holder of all the records can compute. Their fingerprint does not tell."""
+    digest = hashlib.sha256(b"secret")
+    for array in (x, y):
+        digest.update(np.ascontiguousarray(array).data)
+    return digest.digest()
+
+
+def layers_digest(file: str) -> str:
+    """A digest of what a .keras file computes with its weights: its layers and vocabularies."""
+
+    def lasting(entry: dict[str, Any]) -> dict[str, Any]:
+        return {k: v for k, v in entry.items() if k not in ("shared_object_id", "compile_config")}
+
+    if not zipfile.is_zipfile(file):  # Keras also loads .h5 files and folders.
+        path = pathlib.Path(file)
+        return fingerprint(
+            [part.read_bytes() for part in sorted([path, *path.rglob("*")]) if part.is_file()]
+        )
+    with zipfile.ZipFile(file) as archive:
+        layers = json.loads(archive.read("config.json"), object_hook=lasting)
+        assets = [name for name in sorted(archive.namelist()) if name.startswith("assets/")]
+        return fingerprint(json.dumps(layers), list(map(archive.read, assets)))
 
 
 def _parts(value: Any) -> list[Any]:
@@ -71,15 +98,19 @@ def _parts(value: Any) -> list[Any]:
     if _is_library(getattr(sys.modules.get(owner.__module__), "__file__", None) or ""):
         return [owner.__name__, attributes.get("__wrapped__")]
     methods = [method for method in vars(owner).values() if inspect.isfunction(method)]
-    return [
-        owner.__name__,
-        methods,
-        [v for v in attributes.values() if isinstance(v, (int, float, str))],
+    constants = [
+        constant
+        for name, constant in attributes.items()
+        # Keras's classes hold their own address, wherever it is installed.
+        if isinstance(constant, (int, float, str)) and name != "_api_export_symbol_id"
     ]
+    return [owner.__name__, methods, constants]
 
 
 def _is_library(file: str) -> bool:
-    return "site-packages" in file or file.startswith(sysconfig.get_path("stdlib"))
+    path = pathlib.PurePath(file)
+    installed = {"site-packages", "dist-packages"}.intersection(path.parts)
+    return bool(installed) or path.is_relative_to(sysconfig.get_path("stdlib"))
 
 
 def _names(code: types.CodeType) -> list[str]:

@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import hashlib
 import inspect
+import os
 import pathlib
 import sys
 import tokenize
@@ -68,7 +69,7 @@ class FileFunction:
 
 @functools.cache
 def _run_file(path: str, source: str) -> types.ModuleType:
-    module = types.ModuleType("_tfaudit_user_" + hashlib.sha256(path.encode()).hexdigest()[:8])
+    module = types.ModuleType("_tfaudit_user_" + hashlib.sha256(os.fsencode(path)).hexdigest()[:8])
     module.__file__ = path
     sys.modules[module.__name__] = module
     sys.path.append(str(pathlib.Path(path).parent))

@@ -1,107 +1,179 @@
 """Finished trials, in one SQLite file: every write is atomic, and nothing is pickled."""
 
 import contextlib
+import hashlib
+import itertools
 import json
 import math
+import os
 import pathlib
+import shlex
 import sqlite3
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tfaudit.errors import SettingError, StorageError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # Format 1 has no digests, and seals nothing.
 FILE_NAME = "trials.sqlite"
+REPORT_FILES = ("result.json", "report.html")
 
 _SCHEMA = f"""
 CREATE TABLE notes (name TEXT PRIMARY KEY, value TEXT NOT NULL);
 CREATE TABLE trials (arm TEXT, trial INTEGER, numbers BLOB NOT NULL, PRIMARY KEY (arm, trial));
 PRAGMA user_version = {FORMAT_VERSION};
 """
+_DIGESTS = """
+CREATE TABLE IF NOT EXISTS digests (arm TEXT, trial INTEGER, digest, PRIMARY KEY (arm, trial))
+"""
+_REVEALING = ("classes", "the poison's digest")  # Parts of an identity that may hold a record's.
+_DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR)
+
+
+class Trial(NamedTuple):
+    """What is kept of one model: the numbers read from it, and `Observation.digest`."""
+
+    numbers: np.ndarray
+    digest: int | None
 
 
 class Store:
     """The numbers read from each trial, and named notes in JSON. With no folder, in memory.
 
     The file stays locked while the store is open, and the system frees the lock if we are killed.
+
+    Attributes:
+        secret: seals whatever is computed from the records, and is never stored itself.
+            Empty where nothing is sealed.
     """
 
-    def __init__(self, folder: pathlib.Path | None, identity: dict[str, Any]) -> None:
-        self._folder = folder
+    def __init__(
+        self, folder: pathlib.Path | None, identity: dict[str, Any], secret: bytes = b""
+    ) -> None:
+        self.folder, self.secret = folder, secret
         with self._explained():
             if folder is not None:
                 _require_own_folder(folder)
             self._db = sqlite3.connect(folder / FILE_NAME if folder else ":memory:", timeout=0)
         try:
-            self._open()
-            self._require_same(json.loads(json.dumps(identity)))
+            self._open(identity)
         except BaseException:
             self._db.close()
             raise
 
-    def _open(self) -> None:
+    def _open(self, identity: dict[str, Any]) -> None:
         with self._explained():
             self._db.executescript("PRAGMA locking_mode = EXCLUSIVE; BEGIN EXCLUSIVE; COMMIT;")
             version = self._db.execute("PRAGMA user_version").fetchone()[0]
+            if version > FORMAT_VERSION:
+                raise StorageError(
+                    f"{self.folder} has format {version}. Upgrade tfaudit to open it."
+                )
             if version == 0:
                 self._db.executescript(f"BEGIN; {_SCHEMA} COMMIT;")
-        if version > FORMAT_VERSION:
-            raise StorageError(f"{self._folder} has format {version}. Upgrade tfaudit to open it.")
+            if self._db.execute("PRAGMA quick_check(1)").fetchone() != ("ok",):
+                raise ValueError("its pages do not fit together")
+            if not self.trial_count():  # A run that failed at once binds nobody.
+                self._db.executescript(f"DELETE FROM notes; PRAGMA user_version={FORMAT_VERSION};")
+                self.set_note("salt", os.urandom(16).hex())
+                self.set_note("identity", self._concealed(identity))
+            elif version == 1:
+                self.secret = b""
+        self._salt = self.note("salt", "")
+        self._require_same(self._concealed(identity))
+        with self._explained():
+            self._db.execute(_DIGESTS)
+
+    def _concealed(self, identity: dict[str, Any]) -> dict[str, Any]:
+        digests = {
+            key: hashlib.sha256(self.secret + json.dumps(value).encode()).hexdigest()[:16]
+            for key, value in identity.items()
+            if key in _REVEALING and self.secret
+        }
+        return dict(json.loads(json.dumps(identity | digests)))
 
     def _require_same(self, identity: dict[str, Any]) -> None:
-        stored = self.note("identity")
-        if stored is None or not self.trial_count():  # A run that failed at once binds nobody.
-            with self._explained(), self._db:
-                self._db.execute("DELETE FROM notes")
-            self.set_note("identity", identity)
-        elif stored != identity:
-            differences = "; ".join(
-                f"{key} was {stored.get(key)!r} and is now {identity.get(key)!r}"
-                for key in {**stored, **identity}
-                if stored.get(key) != identity.get(key)
+        """Compares all that was stored. What was not known then cannot be compared."""
+        with self._explained():
+            if not isinstance(stored := self.note("identity"), dict):
+                raise ValueError("it does not say which audit it holds")
+        if not (changed := [key for key in stored if stored[key] != identity.get(key)]):
+            return
+        differences = "; ".join(
+            f"{key} was {stored[key]!r} and is now {identity.get(key)!r}" for key in changed
+        )
+        remedy = "Choose another output_dir."
+        if changed == ["noise_multiplier"]:  # Another release may calibrate the same ε otherwise.
+            remedy += (
+                f" To go on with that audit, pass --output_dir={shlex.quote(str(self.folder))} and "
+                f"--noise_multiplier={stored['noise_multiplier']!r}, without --epsilon."
             )
-            raise SettingError(
-                f"{self._folder} holds another audit: {differences}. Choose another output_dir."
-            )
+        raise SettingError(f"{self.folder} holds another audit: {differences}. {remedy}")
 
     def require_same_arm(self, arm: str, checksum: float) -> None:
         """A poison is computed anew on each run. Rounding may differ; anything more may not."""
-        stored = self.note(f"arm {arm}")
+        stored = self.sealed_note(f"arm {arm}")
         if stored is None:
-            self.set_note(f"arm {arm}", checksum)
+            self.set_sealed_note(f"arm {arm}", checksum)
         elif not math.isclose(stored, checksum, rel_tol=1e-3, abs_tol=1e-3):
             raise SettingError(
-                f"{self._folder} holds trials of another poison or start than this run computes, "
+                f"{self.folder} holds trials of another poison or start than this run computes, "
                 "perhaps from other library versions. Choose another output_dir."
             )
 
     def note(self, name: str, default: Any = None) -> Any:
         with self._explained():
             row = self._db.execute("SELECT value FROM notes WHERE name = ?", [name]).fetchone()
-        return json.loads(row[0]) if row else default
+            return json.loads(row[0]) if row else default
 
     def set_note(self, name: str, value: Any) -> None:
         with self._explained(), self._db:
             self._db.execute("REPLACE INTO notes VALUES (?, ?)", [name, json.dumps(value)])
 
-    def add(
-        self, arm: str, trials: Sequence[int], numbers: Sequence[np.ndarray], seconds: float
-    ) -> None:
+    def sealed_note(self, name: str) -> Any:
+        value = self.note(name)
+        if value is None or not self.secret:
+            return value
+        with self._explained():
+            return json.loads(self._flipped(name, bytes.fromhex(value)))
+
+    def set_sealed_note(self, name: str, value: Any) -> None:
+        """For what is computed from the records. Each may be set only once."""
+        if self.secret:
+            value = self._flipped(name, json.dumps(value).encode()).hex()
+        self.set_note(name, value)
+
+    def _flipped(self, name: str, data: bytes) -> bytes:
+        """Seals or unseals: XOR with a stream that belongs to this name in this file."""
+        if not self.secret:
+            return data
+        stream = hashlib.shake_256(self.secret + f"{self._salt} {name}".encode()).digest(len(data))
+        return (np.frombuffer(data, np.uint8) ^ np.frombuffer(stream, np.uint8)).tobytes()
+
+    def add(self, arm: str, trials: dict[int, Trial], seconds: float) -> None:
         """Keeps the first result of each trial, so none is counted twice."""
-        blobs = [np.asarray(row, "<f8").tobytes() for row in numbers]
         with self._explained(), self._db:
-            rows = [(arm, trial, blob) for trial, blob in zip(trials, blobs, strict=True)]
-            self._db.executemany("INSERT OR IGNORE INTO trials VALUES (?, ?, ?)", rows)
+            for at, (numbers, digest) in trials.items():
+                blob = self._flipped(f"{arm} {at}", np.asarray(numbers, "<f8").tobytes())
+                self._db.execute("INSERT OR IGNORE INTO trials VALUES (?, ?, ?)", [arm, at, blob])
+                if digest is not None:
+                    row = arm, at, digest
+                    self._db.execute("INSERT OR IGNORE INTO digests VALUES (?, ?, ?)", row)
             self.set_note("seconds", self.note("seconds", 0.0) + seconds)
 
-    def trials(self, arm: str, count: int) -> dict[int, np.ndarray]:
+    def trials(self, arm: str, count: int) -> dict[int, Trial]:
         """Those of the first `count` trials that are done."""
+        query = (
+            "SELECT trial, numbers, digest FROM trials LEFT JOIN digests USING (arm, trial) "
+            "WHERE arm = ? AND trial < ? ORDER BY trial"
+        )
         with self._explained():
-            query = "SELECT trial, numbers FROM trials WHERE arm = ? AND trial < ? ORDER BY trial"
-            rows = self._db.execute(query, [arm, count])
-            return {trial: np.frombuffer(blob, "<f8") for trial, blob in rows}
+            return {
+                at: Trial(np.frombuffer(self._flipped(f"{arm} {at}", blob), "<f8"), digest)
+                for at, blob, digest in self._db.execute(query, [arm, count])
+            }
 
     def trial_count(self) -> int:
         with self._explained():
@@ -110,27 +182,62 @@ class Store:
     def close(self) -> None:
         self._db.close()
 
+    def set_aside(self) -> pathlib.Path:
+        """Closes the store, and moves it with its report to a new subfolder, which it returns."""
+        assert self.folder is not None
+        self.close()
+        places = (self.folder / f"earlier-{number}" for number in itertools.count(1))
+        place = next(place for place in places if not place.exists())
+        with self._explained():
+            place.mkdir()
+            for name in (*REPORT_FILES, FILE_NAME):
+                if (self.folder / name).exists():
+                    (self.folder / name).rename(place / name)
+        return place
+
+    def reveals_records(self) -> bool:
+        """Whether these trials, or an audit that was set aside here, are open to any reader."""
+        earlier = self.folder.glob("earlier-*") if self.folder else ()
+        with self._explained():
+            return not self.secret or any(map(_reveals_records, earlier))
+
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:
         try:
             yield
         except StorageError:
             raise
-        except (sqlite3.Error, OSError) as error:
-            if "locked" in str(error):
-                raise StorageError(f"Another audit is running in {self._folder}.") from None
+        except (sqlite3.Error, OSError, ValueError, TypeError) as error:
+            code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+            if code == sqlite3.SQLITE_BUSY:
+                raise StorageError(f"Another audit is running in {self.folder}.") from None
+            if code in _DAMAGE or not (code or isinstance(error, OSError)):
+                raise StorageError(
+                    f"{FILE_NAME} in {self.folder} is damaged ({error}), so its trials cannot be "
+                    "used. Restore it from a backup, or choose another output_dir."
+                ) from None
             raise StorageError(
-                f"Cannot use {self._folder}: {error}. Finished trials are kept, and the same "
-                "command goes on from them."
+                f"Cannot use {self.folder}: {error}. Finished trials are kept, and once that is "
+                "mended the same command goes on from them."
             ) from None
+
+
+def _reveals_records(folder: pathlib.Path) -> bool:
+    result, trials = folder / "result.json", folder / FILE_NAME
+    if result.exists():
+        return b'"holds_records": false' not in result.read_bytes()
+    if not trials.exists():
+        return False
+    with contextlib.closing(sqlite3.connect(trials)) as db:
+        return bool(db.execute("PRAGMA user_version").fetchone()[0] == 1)
 
 
 def _require_own_folder(folder: pathlib.Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    if (
-        any((folder / name).exists() for name in ("result.json", "report.html"))
-        and not (folder / FILE_NAME).exists()
-    ):
-        raise StorageError(
-            f"{folder} holds the result of something else. Choose another output_dir."
-        )
+    if any((folder / name).exists() for name in REPORT_FILES):
+        if not (folder / FILE_NAME).exists():
+            raise StorageError(
+                f"{folder} holds the result of something else. Choose another output_dir."
+            )
+        if not (folder / FILE_NAME).stat().st_size:  # SQLite would take it for a new one.
+            raise ValueError("it is empty")
