@@ -1,15 +1,17 @@
 """The whole paired procedure, on simulated mechanisms whose exact ε is known."""
 
+import itertools
 import math
 
 import numpy as np
 import pytest
-from scipy import special
+from scipy import special, stats
 
 import tfaudit
+from tfaudit.auditor import paired, repeats
 from tfaudit.auditor.paired import PairedAudit
 from tfaudit.auditor.settings import Settings
-from tfaudit.bounds import curves
+from tfaudit.bounds import curves, lower
 from tfaudit.poisons.base import Candidate
 from tfaudit.trials.jobs import Arm, Change, Done, Observation, Probe, Start
 from tfaudit.trials.lab import Lab, Progress
@@ -119,3 +121,131 @@ def test_more_trials_reuse_the_old_ones_and_cost_alpha():
     assert more.scores_with[:200] == first.scores_with
     assert [look["alpha"] for look in more.evidence["looks"]] == [0.05, 0.05**2 / 8]
     assert more.epsilon_lower >= first.epsilon_lower
+
+
+class Copies:
+    """Eight workers, of which the generator `noise(worker, calls so far, seed)` is at fault."""
+
+    size = 8
+
+    def __init__(self, noise, mechanism=lambda rng, k: rng.normal(k / 2), salt=0):
+        self.noise, self.mechanism, self.salt = noise, mechanism, salt
+        self.calls = [itertools.count() for _ in range(self.size)]
+        self.workers = itertools.cycle(range(self.size))
+
+    def run(self, jobs):
+        for job, worker in zip(jobs, self.workers, strict=False):
+            poisons, found = int((job.arm.change.y >= 0).sum()), []
+            for rng in job.rngs():
+                seed = self.noise(worker, next(self.calls[worker]), rng.integers(2**62))
+                value = self.mechanism(np.random.default_rng([self.salt, seed]), poisons)
+                found.append(Observation(np.array([[value]], float), 0, digest=hash(value)))
+            yield job, Done(found, 1e-6, "simulated")
+
+
+SEEDS = {
+    "its own": lambda worker, calls, own: own,
+    "copied into each worker": lambda worker, calls, own: calls,
+    "copied again as workers restart": lambda worker, calls, own: calls % 20,
+    "the process id": lambda worker, calls, own: worker,
+    "the clock": lambda worker, calls, own: 1000 * worker + calls // 12,
+}
+ONE_SIZE = {"fit": False, "poison_size": 1, "calibration_trials": 8, "trials": 200}
+
+
+def limits_hold(seeds):
+    """Whether each confidence limit misses its true rate in at most α/2 of repeats.
+
+    ε rests on two limits and so errs far less often than α: it would hide a doubled α.
+    """
+    misses, rounds = 0, 120
+    for seed in range(rounds):
+        result = audit(Copies(SEEDS[seeds], salt=seed), seed, 9, **ONE_SIZE)
+        counts = lower.Counts(*(result.evidence[name] for name in lower.Counts._fields))
+        assert result.epsilon_lower == counts.epsilon(1e-5, 1)
+        with_, without = special.ndtr(np.array([0.5, 0]) - result.evidence["threshold"])
+        rates = counts.rates()
+        misses += int(rates.at_least_with > with_) + int(rates.at_most_without < without)
+    return misses <= stats.binom.ppf(0.99, 2 * rounds, ALPHA / 2)
+
+
+def threshold_chosen_on_counted_trials(monkeypatch):
+    kept_test = PairedAudit._kept_test
+
+    def peeking(self):
+        test = kept_test(self)
+        sides = self._scores(test, self.settings.trials)[:2]
+        cuts = np.concatenate(sides)
+        hits = [(side > cuts[:, None]).sum(1) for side in sides]
+        rates = lower.Counts(hits[0], len(sides[0]), hits[1], len(sides[1]), ALPHA).rates()
+        return test._replace(threshold=cuts[lower.epsilon_from_rates(rates, 1e-5, 1).argmax()])
+
+    monkeypatch.setattr(PairedAudit, "_kept_test", peeking)
+
+
+def doubled_alpha(monkeypatch):
+    plan = paired.plan_looks
+    monkeypatch.setattr(paired, "plan_looks", lambda n, alpha, **how: plan(n, 2 * alpha, **how))
+
+
+def repeats_counted(monkeypatch):
+    monkeypatch.setattr(repeats, "_by_chance", lambda *_: True)
+
+
+@pytest.mark.parametrize("seeds", ["its own", "copied into each worker"])
+def test_the_real_procedure_keeps_its_confidence_limits(seeds):
+    assert limits_hold(seeds)
+
+
+@pytest.mark.parametrize(
+    ("fault", "seeds"),
+    [
+        (threshold_chosen_on_counted_trials, "its own"),
+        (doubled_alpha, "its own"),
+        (repeats_counted, "copied into each worker"),
+    ],
+)
+def test_an_unsound_variant_fails_the_same_check(monkeypatch, fault, seeds):
+    fault(monkeypatch)
+    assert not limits_hold(seeds)
+
+
+@pytest.mark.parametrize("seeds", list(SEEDS)[1:])
+def test_trials_that_repeat_each_other_count_once(seeds):
+    result = audit(Copies(SEEDS[seeds]), 0, 9, **ONE_SIZE)
+    found = result.evidence
+    assert found["trials_with"] <= len(set(result.scores_with)) < 150
+    assert found["repeated_models"] == 400 - found["trials_with"] - found["trials_without"]
+    assert result.epsilon_ceiling <= math.log(150)
+
+
+@pytest.mark.parametrize(
+    "mechanism",
+    [
+        lambda rng, k: k,
+        lambda rng, k: k ^ (rng.random() < 0.05),
+        lambda rng, k: round(rng.normal(12 * k, 4)),
+        lambda rng, k: rng.normal(3) if k else 0,
+        lambda rng, k: np.nan if k else rng.normal(),
+    ],
+)
+def test_a_deterministic_or_discrete_trainer_is_caught_on_all_its_trials(mechanism):
+    for seed in range(5):
+        result = audit(Copies(SEEDS["its own"], mechanism), seed, 1, **ONE_SIZE)
+        assert (result.verdict, result.evidence["repeated_models"]) == ("violation", 0)
+
+
+def test_a_real_trainer_that_repeats_itself_is_named(digits):
+    calls = []
+
+    def train(x, y, config):
+        calls.append(None)
+        weights = np.random.default_rng(len(calls) % 25).normal(size=(64, 2))
+        return lambda inputs: inputs.reshape(-1, 64) @ weights
+
+    options = {"trials": 60, "calibration_trials": 2, "poison_size": 1, "workers": 1}
+    poison = tfaudit.ClipBKD(tune=False)
+    result = tfaudit.audit(None, digits, None, CONFIG, trainer=train, poison=poison, **options)
+    assert result.evidence["trials_with"] <= 25
+    assert "repeated others bit for bit" in " ".join(str(result).split())
+    assert "The band must not" not in result.html()
