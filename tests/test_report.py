@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import tfaudit
+from tfaudit.auditor.checker import Measurement
 from tfaudit.auditor.probes.gauge import Finding
 from tfaudit.report.repeat import python_call
 from tfaudit.report.results import Outcome, Sweep
@@ -126,6 +127,12 @@ def test_every_kind_of_result_is_true_only_if_it_passed(quick_audit, tmp_path):
             (tmp_path / "result.json").write_text(json.dumps(result.as_dict()))
             loaded = tfaudit.load_result(tmp_path)
             assert [result.passed, bool(result), loaded.passed, bool(loaded)] == [passed] * 4
+
+
+def test_an_inconclusive_check_fails_and_says_why():
+    outcome = Outcome([Measurement("clipping", "not run", "", "the steps are uneven")], [])
+    assert not outcome
+    assert str(outcome).startswith("Inconclusive: the clipping probe did not run, since the steps")
 
 
 @pytest.mark.parametrize(

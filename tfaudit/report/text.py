@@ -255,7 +255,7 @@ def _check_headline(check: Any) -> str:
     if check.findings:
         return "No leak found, but the trainer differs from its claim."
     if not check.passed:
-        return "Inconclusive: the clipping, the sampler or the noise could not be measured."
+        return f"Inconclusive: {check.reason.rstrip('.')}."
     ran = len(check.measurements) - len(check.not_run)
     return f"Passed: {ran} probes found nothing" + (
         f", and {len(check.not_run)} did not run." if check.not_run else "."
