@@ -133,6 +133,19 @@ def test_an_optimizer_and_a_loss_that_are_not_used_are_said(quick_audit, tmp_pat
         assert "and hinge, but is audited with plain SGD at rate 0.15 and cross-entropy" in said
 
 
+@pytest.mark.parametrize("saved", [False, True])
+def test_so_is_the_optimizer_of_a_private_model(quick_audit, tmp_path, saved):
+    def build():
+        layers = [keras.Input((8, 8, 1)), keras.layers.Flatten(), keras.layers.Dense(2)]
+        private = tfaudit.make_private(keras.Sequential(layers))
+        private.compile(tfaudit.DPOptimizer("adam", 1.0, 1.0), CROSS_ENTROPY(from_logits=True))
+        return private
+
+    build().save(tmp_path / "private.keras")
+    result = quick_audit(tmp_path / "private.keras" if saved else build, **FEW)
+    assert result.compiled_with == {"optimizer": "Adam (rate 0.001)"}
+
+
 SGD, CROSS_ENTROPY = keras.optimizers.SGD, keras.losses.SparseCategoricalCrossentropy
 
 

@@ -20,14 +20,14 @@ Builder = Callable[[], object] | None
 
 def model_file(build_model: Builder) -> str | None:
     """The .keras file that a built-in builder reads: the whole model, or its frozen layers."""
-    return build_model.args[-1] if _is_built_in(build_model) else None  # type: ignore[union-attr]
+    return build_model.args[-1] if is_built_in(build_model) else None  # type: ignore[union-attr]
 
 
 def is_users_attack(attack: Attack | OneRunAttack) -> bool:
     return attack.name == "custom" or not type(attack).__module__.startswith("tfaudit.")
 
 
-def _is_built_in(build_model: Builder) -> bool:
+def is_built_in(build_model: Builder) -> bool:
     own = models.build_model, models.load_model
     return isinstance(build_model, functools.partial) and build_model.func in own
 
@@ -44,7 +44,7 @@ def resume(
 
     `report_folder` holds a result once the audit, or the sweep that it is part of, has finished.
     """
-    users_code = bool(settings.trainer) or not _is_built_in(build_model) or is_users_attack(attack)
+    users_code = bool(settings.trainer) or not is_built_in(build_model) or is_users_attack(attack)
     finished = report_folder is not None and (report_folder / "result.json").exists()
     reuse = not (users_code and finished) if settings.reuse is None else settings.reuse
     store = open_store()

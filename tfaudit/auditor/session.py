@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import json
 import pathlib
+import random
 from typing import Any
 
 from tfaudit import models
@@ -104,7 +105,19 @@ class Session:
     def _compiled_with(self, config: DPConfig, settings: Settings) -> dict[str, str]:
         whole = getattr(self._build_model, "func", None) is models.load_model
         file = reuse.model_file(self._build_model) if whole else None
-        return compiled.not_used(self._target.model, file, config, bool(settings.trainer))
+        return compiled.not_used(self._compiled_model, file, config, bool(settings.trainer))
+
+    @functools.cached_property
+    def _compiled_model(self) -> Any:
+        """The target's model has lost the wrapper of `make_private`, which is what is compiled."""
+        model = self._target.model
+        if model is None or model.compiled or reuse.is_built_in(self._build_model):
+            return model
+        before = random.getstate()  # Keras seeds its initializers from the caller's generator.
+        try:
+            return self._build_model()
+        finally:
+            random.setstate(before)
 
     def _checked(self, config: DPConfig, attack: Any, settings: Settings) -> Settings:
         """The settings as they apply to this attack and this trainer."""
