@@ -98,7 +98,7 @@ def test_code_with_randomness_of_its_own_goes_on_only_if_it_was_interrupted(
     audit(randomness="fresh")
     interrupt(tmp_path / "out")
     assert audit(randomness="fresh", progress=True).models_reused == 53
-    assert "could not be checked" in capsys.readouterr().err
+    assert capsys.readouterr().err.count("could not be checked") == 1
     assert not audit(noise=0, randomness="fresh")
 
 

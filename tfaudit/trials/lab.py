@@ -155,6 +155,7 @@ class Lab:
                 "now gives another result from the same seed. --noreuse (reuse=False) sets them "
                 "aside and starts anew."
             )
+        self._recheck = Recheck.NEVER
         self.progress.say(
             "Your code's randomness does not follow the seed, so it could not be checked against "
             "those trials. If it has changed since, start anew with --noreuse (reuse=False)."
