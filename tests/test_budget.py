@@ -14,6 +14,7 @@ from oracles import flat, linear, private
 
 import tfaudit
 from tfaudit import SettingError
+from tfaudit.dp import stamp
 
 RNG = np.random.default_rng(0)
 X, Y = RNG.normal(size=(40, 4)).astype("float32"), RNG.normal(size=(40, 1)).astype("float32")
@@ -60,7 +61,14 @@ def frozen():
     model = keras.models.load_model("frozen.keras").model
     return keras.Sequential([keras.Input((4,)), model.layers[0], keras.layers.Dense(2)])
 
+def from_plain_weights():
+    model = mlp()
+    model.load_weights("plain.weights.h5")
+    return model
+
 routes = {
+    "plain": lambda: keras.models.load_model("plain.keras"),
+    "plain weights": from_plain_weights,
     "h5": lambda: keras.models.load_model("a.h5").model,
     "keras": lambda: keras.models.load_model("a.keras").model,
     "checkpoint": lambda: from_checkpoint().model,
@@ -75,20 +83,34 @@ print(json.dumps(found))
 """
 
 
-def test_every_kind_of_file_carries_the_budget_into_a_new_process(tmp_path, request):
+def test_every_kind_of_file_carries_the_budget_into_a_new_process_or_gives_no_epsilon(
+    tmp_path, request
+):
     wrapped = fit(fresh(), epochs=3)
     wrapped.save(tmp_path / "a.h5")
     wrapped.save(tmp_path / "a.keras")
     wrapped.save_weights(tmp_path / "a.weights.h5")
     tf.train.Checkpoint(model=wrapped).write(tmp_path / "checkpoint")
+    wrapped.model.save(tmp_path / "plain.keras")
+    wrapped.model.save_weights(tmp_path / "plain.weights.h5")
     wrapped.model.layers[0].trainable = False
     fresh(wrapped.model).save(tmp_path / "frozen.keras")
     code = f"import sys; sys.path.append({str(request.path.parent)!r})" + READ_BACK
     output = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path)
     found = json.loads(output.splitlines()[-1])
+    assert [found.pop("plain"), found.pop("plain weights")] == [math.inf] * 2
     assert found == dict.fromkeys(["h5", "keras", "checkpoint", "weights", "frozen"], epsilon_of(3))
     with pytest.raises(SettingError, match="would leave their budget behind"):
         fresh().load_weights(tmp_path / "a.h5")
+
+
+@pytest.mark.parametrize("shape", [(8,), (3, 5), (31,), (40, 50)])
+def test_the_stamp_is_a_rounding_error_that_other_weights_lack(shape):
+    drawn = RNG.normal(size=(1000, *shape)).astype("float32")
+    assert not any(map(stamp.has_stamp, [*drawn, 0 * drawn[0], drawn[0].round()]))
+    marked = stamp.stamped(drawn[0])
+    assert stamp.has_stamp(marked)
+    np.testing.assert_allclose(marked, drawn[0], rtol=2e-6)
 
 
 def by_set_weights(model, folder):
@@ -174,12 +196,12 @@ def test_a_federated_client_carries_its_budget_from_round_to_round():
         model = mlp()
         model.set_weights(weights)
         client = fit(fresh(tfaudit.make_private(model, spent=budget)))
-        budget = json.loads(json.dumps(client.budget))
+        budget = json.loads(json.dumps(client.budget()))
         weights = [
             (ours + theirs) / 2 for ours, theirs in zip(model.get_weights(), weights, strict=True)
         ]
     assert client.epsilon() == epsilon_of(3)
-    with pytest.raises(SettingError, match="budget or a DPConfig"):
+    with pytest.raises(SettingError, match="or a DPConfig"):
         tfaudit.make_private(mlp(), spent=3.0)
 
 
@@ -200,7 +222,7 @@ def test_a_target_holds_through_interruptions(save_freq, tmp_path):
             attempt(iter(range(6)))
     wrapped = attempt(iter(range(100)))
     assert 2.9 < wrapped.epsilon() <= 3
-    assert len({charge["tag"] for charge in wrapped.budget}) == 3
+    assert len({charge["tag"] for charge in wrapped.budget()}) == 3
 
 
 def test_a_target_that_is_used_up_is_refused():

@@ -24,7 +24,7 @@ def refusal(model, loss, x, y=None, **options):
     wrapped, before = private(model, loss, noise=1.0), model.get_weights()
     with pytest.raises(SettingError) as raised:
         wrapped.fit(x, y, batch_size=4, verbose=0, **options)
-    assert wrapped.budget == []
+    assert wrapped.budget() == []
     np.testing.assert_equal(model.get_weights(), before)
     return str(raised.value)
 

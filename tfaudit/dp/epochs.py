@@ -110,6 +110,7 @@ class Run:
             self._stretch = max(min(int(_STRETCH_SECONDS / pace), 16 * self._stretch), 1)
             callbacks.on_train_batch_end(last - 1, {"epsilon": at_end})
             first = last
+        self.ledger.stamp()
         spends = self.ledger.spends()  # This also tells the ledger the new weights.
         as_foreseen = first == self.steps and len(paid) == 1
         return at_end if as_foreseen else upper.epsilon_spent(spends, self.delta)

@@ -80,7 +80,7 @@ def gather_examples(
     model: keras.Model, x: Any, y: Any, sample_weight: Any
 ) -> tuple[Examples, int | None]:
     """The examples, and the batch size of the tf.data set if they came from one."""
-    inputs, outputs = (getattr(model, name, None) or () for name in ("inputs", "outputs"))
+    inputs, outputs = (getattr(model, name, None) or [] for name in ("inputs", "outputs"))
     batch_size, lengths = None, None
     if isinstance(x, tf.data.Dataset):
         if y is not None or sample_weight is not None:

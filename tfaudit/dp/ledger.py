@@ -2,7 +2,7 @@
 
 The record stays with each trained variable, in whatever model it is put next, and a copy of its
 values finds the record again by their digest. Values that training here did not produce show
-that something else changed them.
+that something else changed them, or, by their stamp, that they were trained in another program.
 """
 
 import contextlib
@@ -19,13 +19,14 @@ import tensorflow as tf
 
 from tfaudit.bounds.upper import Spend
 from tfaudit.dp.layers import unique_layers
+from tfaudit.dp.stamp import has_stamp, stamped
 from tfaudit.errors import SettingError
 
 FORMAT_VERSION = 2
 
 OWN_LOOP = "private_step has trained them, on batches that tfaudit did not draw"
 _CHANGED = "something other than this model's fit has changed them"
-_NOT_SAVED = "they come from a file that does not hold their budget"
+_NOT_SAVED = "they were trained privately, and then saved or copied without their budget"
 
 
 class Charge(NamedTuple):
@@ -98,6 +99,7 @@ class Ledger(tf.train.experimental.PythonState):
     def __init__(self, model: keras.Model) -> None:
         self._model = model
         self._own = _History()  # Also holds what is loaded before the model has variables.
+        self._start: dict[int, str] = {}  # Digests from when `fit` began.
         self._plain_steps = self._steps_of_plain_fit()
         self.charges()  # Weights that were copied in are known now, and may not be later.
 
@@ -107,8 +109,8 @@ class Ledger(tf.train.experimental.PythonState):
         self._plain_steps = steps
         found = _History(dict(self._own.charges))
         for variable in self._model.weights:
-            if not _review(variable):
-                found.add([_unknown(_CHANGED)])
+            if reason := _review(variable):
+                found.add([_unknown(reason)])
             found.add(_history(variable).charges.values())
         return sorted(found.charges.values())
 
@@ -122,13 +124,25 @@ class Ledger(tf.train.experimental.PythonState):
         histories = [self._own, *map(_history, self._model.trainable_weights)]
         for history in histories:
             history.in_training = True
+        self._start = {id(v): _digest(v.numpy()) for v in self._model.trainable_weights}
         try:
             self.charges()
             yield
         finally:
+            self.stamp()
             self.charges()
             for history in histories:
                 history.in_training = False
+
+    def stamp(self) -> None:
+        """Marks the variables that this call of `fit` has changed, unless it had no noise."""
+        if not any(charge.noise_multiplier for charge in self._own.charges.values()):
+            return
+        for variable in self._model.trainable_weights:
+            values = variable.numpy()
+            changed = self._start.get(id(variable)) != _digest(values)
+            if changed and np.isfinite(values).all() and (marked := stamped(values)) is not None:
+                variable.assign(marked)
 
     def charge(self, charge: Charge) -> None:
         """Sets what one call of `fit` has spent at one noise level so far."""
@@ -201,21 +215,23 @@ class Ledger(tf.train.experimental.PythonState):
         return sum(int(o.iterations) for o in optimizers if isinstance(o, keras.Optimizer))
 
 
-def _review(variable: keras.Variable) -> bool:
-    """Brings a variable's history up to date. Returns whether it explains today's values."""
+def _review(variable: keras.Variable) -> str | None:
+    """Brings a variable's history up to date. If it does not explain today's values, says why."""
     history, values = _history(variable), variable.numpy()
     if (digest := _digest(values)) in history.values:
-        return True
+        return None
     varied = values.size and values.min() != values.max()  # Many variables start as constants.
     if history.in_training:
         if varied and history.values:
             _trained_values[digest] = _History(dict(history.charges))
     elif varied and digest in _trained_values:
         history.add(_trained_values[digest].charges.values())
-    elif history.values or not history.charges:
-        return not history.values
+    elif history.values:
+        return _CHANGED
+    elif not history.charges:
+        return _NOT_SAVED if has_stamp(values) else None
     history.values.add(digest)
-    return True
+    return None
 
 
 def charges_from(budget: Any) -> list[Charge]:
@@ -226,7 +242,7 @@ def charges_from(budget: Any) -> list[Charge]:
             return charges
     except TypeError:
         pass
-    raise SettingError(f"Expected a private model's budget or a DPConfig, not {budget!r:.200}.")
+    raise SettingError(f"Expected a private model's budget() or a DPConfig, not {budget!r:.200}.")
 
 
 class Format1Rows(tf.__internal__.tracking.Trackable):

@@ -36,7 +36,7 @@ def make_private(
     Args:
         public: layers, or their names, that were adapted to public data only.
         spent: what today's weights have spent on your data, where tfaudit cannot see it: another
-            private model's `budget`, the `DPConfig` of a loop of your own, or [] for nothing
+            private model's `budget()`, the `DPConfig` of a loop of your own, or [] for nothing
             more. It is added to what is known, and ε is no longer withheld.
     """
     private = model if isinstance(model, PrivateModel) else PrivateModel(model)
@@ -64,7 +64,6 @@ class PrivateModel(keras.Model):
     def call(self, inputs: Any, training: bool | None = None) -> Any:
         return self.model(inputs, training=training)
 
-    @property
     def budget(self) -> list[dict[str, Any]]:
         """What these weights have spent, as plain data for `make_private(model, spent=…)`."""
         return [charge._asdict() for charge in self._ledger.charges()]

@@ -15,7 +15,7 @@ def why_withheld(charges: list[Charge]) -> str | None:
         return (
             f"No ε is known for these weights: {'; '.join(reasons)}. If you know what they have "
             "spent on your data, say so: make_private(model, spent=…) takes a private model's "
-            "budget or the DPConfig of a loop of your own, and [] if nothing more was spent."
+            "budget() or the DPConfig of a loop of your own, and [] if nothing more was spent."
         )
     return None
 
