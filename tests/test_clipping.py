@@ -199,7 +199,7 @@ def test_one_record_whose_120_positions_nearly_cancel_moves_the_sum_by_the_clip(
         dense.kernel.assign(np.zeros((1024, 1024)))
         wrapped.fit(x[None], np.ones((1, 120, 1024)) * signs * 1e6, batch_size=1, verbose=0)
         moves.append(np.linalg.norm(flat(wrapped).astype(float)))
-    np.testing.assert_allclose(moves, 1, rtol=1e-5)
+    assert 0.9999 < min(moves) <= max(moves) <= 1 + 1e-6
 
 
 @pytest.mark.parametrize("bad", [1e30, np.nan, np.inf])

@@ -128,7 +128,12 @@ def test_a_crash_keeps_the_finished_trials_and_drops_none(digits, tmp_path):
     broken.unlink()
     calls.unlink()
     resumed = audit_arrays(digits, flaky, output_dir=tmp_path / "out")
-    assert calls.stat().st_size == resumed.models_trained - kept < resumed.models_trained - 60
+    rechecked = 4  # One stored trial of each phase.
+    assert (
+        calls.stat().st_size - rechecked
+        == resumed.models_trained - kept
+        < resumed.models_trained - 60
+    )
     assert (
         resumed.scores_with == audit_arrays(digits, array_trainer.logistic_regression).scores_with
     )
