@@ -23,6 +23,10 @@ VARIANTS = {
     "titles": "Trial 4, by label\nExported 2026,,\nlabel\n\n" + CLEAN,
     "letter case and spaces": CLEAN.replace("label", " LABEL ").replace(",", ", "),
     "padded rows": CLEAN.replace("\n", ",,\n"),
+    "an index saved twice": "".join(
+        f"{n or ''},{n or 'Unnamed: 0.1'},{9 - n if n else 'Unnamed: 0'},{line}\n"
+        for n, line in enumerate(CLEAN.split())
+    ),
     "an index column": "".join(f"{n or ''},{line}\n" for n, line in enumerate(CLEAN.split())),
 }
 REFUSED = {
@@ -58,6 +62,9 @@ REFUSED = {
     "line 5, column 'label' is 'ill Total'": CLEAN + "38,0.501,ill Total\n1,1,well\n",
     "line 7 looks like a row of totals": "a,label\n1,0\n2,1\n3,1\n4,0\n5,1\n15,3\n",
     "line 6 looks like a row of totals": CLEAN + "1,1,well\n35,2.751,Yhteensä\n",
+    "line 2 looks like a row of totals": "a,label\n15,3\n1,0\n2,1\n3,1\n4,0\n5,1\n",
+    "could be row numbers or a feature": ",a,label\n0,5,0\n1,6,1\n0,7,0\n",
+    "line 2 holds a record above": "a,label\n1,0\n2,1\na,b,label\n1,2,0\n3,4,1\n",
     "last digits were lost": "a,label\n1,9.00E+17\n2,38341003\n",
     "01, and elsewhere stands 1": "a,label\n1,1\n2,01\n3,2\n",
     "'1,000', which is ambiguous": "a;label\n1;1\n2;1,000\n",
@@ -293,3 +300,23 @@ def test_an_archive_damaged_at_any_byte_is_read_rightly_or_refused(tmp_path, sav
         else:
             assert (data.x.tolist(), data.y.tolist()) == (X.tolist(), Y)
     assert refused > len(whole) / 2
+
+
+def test_a_header_without_some_names_loses_no_record_and_no_feature(tmp_path):
+    data = load(tmp_path, ",a,,label\n0,1,35,y\n1,2,71,n\n2,3,48,y\n")
+    assert (data.x.tolist(), data.classes) == ([[1, 35], [2, 71], [3, 48]], ("n", "y"))
+
+
+@pytest.mark.parametrize(("at", "row"), [(2, "Subtotal,3,2"), (6, "Average,3.5,1")])
+def test_a_summary_that_an_ignored_column_names_is_no_record(tmp_path, at, row):
+    rows = [f"{'Average' if n == 2 else 'Good'},{n},{n % 2}" for n in range(1, 7)]
+    assert len(load(tmp_path, "\n".join(["id,a,label", *rows]), ignore_columns="id").x) == 6
+    rows.insert(at, row)
+    with pytest.raises(SettingError, match=f"line {at + 2} looks like a row of totals"):
+        load(tmp_path, "\n".join(["id,a,label", *rows]), ignore_columns="id")
+
+
+def test_names_may_be_numbers_and_come_in_arrays(tmp_path):
+    names = {"classes": np.array([7, 5]), "ignore_columns": np.array([1, 2]), "label_column": 0}
+    data = load(tmp_path, "0,1,2,3,4\n5,1,1,8,0\n6,1,1,9,0\n7,1,1,4,0\n", **names)
+    assert (data.x.tolist(), data.classes) == ([[8, 0], [4, 0]], (7, 5))

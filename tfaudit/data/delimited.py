@@ -60,10 +60,12 @@ def find_header(path: pathlib.Path, key_names: Sequence[str], hint: str) -> tupl
     """The delimiter, and the widest of the first rows that has one of these names."""
     wanted = set(map(folded, key_names))
 
-    def merit(top: tuple[str, Row]) -> tuple[bool, int]:
+    def merit(top: tuple[str, Row]) -> tuple[bool, int, int]:
         cells = top[1].cells
         named = any(folded(cell) in wanted for cell in set(cells))
-        return named, sum(map(bool, map(str.strip, cells)))
+        filled = [at for at, cell in enumerate(cells) if cell.strip()]  # Some may have no name.
+        words = sum(not is_numeral(cells[at]) for at in filled if named)
+        return named, max(filled, default=0), words
 
     tops = (
         (delimiter, row)

@@ -6,6 +6,8 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from tfaudit.data import catalogue
 from tfaudit.data.records import Records, as_records
 from tfaudit.errors import SettingError
@@ -27,7 +29,8 @@ def load_data(
     columns of a .csv or .tsv file that are no features, such as an id.
     """
     name = os.fspath(dataset)
-    ignored = [ignore_columns] if isinstance(ignore_columns, str) else list(ignore_columns or ())
+    classes, ignored = _names(classes), _names(ignore_columns)
+    label_column = None if label_column is None else str(label_column)  # pandas numbers columns.
     if ignored and not name.lower().endswith((".csv", ".tsv")):
         raise SettingError(f"ignore_columns is for .csv and .tsv files, not for {name!r}.")
     if _is_file(name):
@@ -40,6 +43,13 @@ def load_data(
     if name == "digits":
         return catalogue.load_digits(classes, train_size)
     return catalogue.load_tfds(name, data_dir, classes, train_size)
+
+
+def _names(given: Any) -> list[str]:
+    """From one name or number, or from any collection of them."""
+    if isinstance(given, str) or not np.iterable(given):
+        return [] if given is None else [str(given)]
+    return list(map(str, given))
 
 
 def _is_file(name: str) -> bool:

@@ -4,6 +4,7 @@ import array
 import collections
 import itertools
 import pathlib
+import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, NoReturn
 
@@ -16,7 +17,7 @@ from tfaudit.data.records import did_you_mean, require_room
 from tfaudit.errors import SettingError
 
 _CHUNK_CELLS = 2**16  # As text, a cell takes some 60 bytes. Only this many are held at once.
-_ROW_NUMBER_NAMES = ("", "unnamed: 0")
+_NO_NAME = re.compile(r"(unnamed: 0(\.\d+)*)?")  # pandas names a saved index when it reads it.
 _NEVER_A_CELL = ("label", "labels", "class", "target", "poisoned")
 
 
@@ -59,7 +60,8 @@ class Table:
 
     def features(self, ignored: Sequence[str]) -> list[int]:
         """All columns but the key, the ignored ones, and those that only number the rows."""
-        left_out = {self.key, *map(self.column, ignored), *self._without_data()}
+        left_out = {self.key, *map(self.column, ignored)}
+        left_out.update(self._without_data(left_out))
         columns = [at for at in range(len(self.header)) if at not in left_out]
         if not columns:
             raise SettingError(f"{self.file} has no column besides {self.header[self.key]!r}.")
@@ -71,11 +73,18 @@ class Table:
         marks = DecimalMarks(self._delimiter)
         values, codes, lines = bytearray(), array.array("i"), array.array("i")
         spellings: dict[str, int] = {}
-        rows = self._records()
+        rows, called_totals = self._records(), set[int]()
+        notes = sorted(set(range(len(self.header))) - {self.key, *columns})
         while chunk := list(itertools.islice(rows, _CHUNK_CELLS // len(self.header) + 1)):
             require_room(len(lines) + len(chunk), len(columns))
             values += self._numbers(chunk, columns, marks, finite).astype(dtype).tobytes()
             codes.extend(spellings.setdefault(r.cells[self.key], len(spellings)) for r in chunk)
+            called_totals.update(
+                at
+                for at, row in enumerate(chunk, len(lines))
+                for column in notes
+                if "total" in (cell := row.cells[column]).lower() and _names_a_summary(cell)
+            )
             lines.extend(row.line for row in chunk)
             last = chunk[-1]
         if not lines:
@@ -86,7 +95,9 @@ class Table:
             *self._classes(list(spellings), np.asarray(codes), lines),
             lines,
         )
-        self._require_no_totals(body, last)
+        if any(map(_names_a_summary, last.cells)):  # Elsewhere, Average is likely a rating.
+            called_totals.add(len(lines) - 1)
+        self._require_no_totals(body, called_totals)
         return body
 
     def _rows(self) -> Iterator[Row]:
@@ -103,10 +114,10 @@ class Table:
                     )
                 yield row
 
-    def _without_data(self) -> list[int]:
+    def _without_data(self, left_out: set[int]) -> list[int]:
         """Columns without a name that are empty, or that number the rows as pandas and R do."""
-        names = map(folded, self.header)
-        seen = {at: array.array("q") for at, name in enumerate(names) if name in _ROW_NUMBER_NAMES}
+        unnamed = [at for at, name in enumerate(self.header) if _NO_NAME.fullmatch(folded(name))]
+        seen = {at: array.array("q") for at in unnamed if at not in left_out}
         for row in self._records() if seen else ():
             for at in list(seen):
                 cell = row.cells[at].strip()
@@ -114,12 +125,20 @@ class Table:
                     seen[at].append(int(cell or -1))
                 else:
                     del seen[at]
-        return [
-            at
-            for at, found in seen.items()
-            if max(found, default=-1) < 0
-            or (min(found) >= 0 and len(np.unique(found)) == len(found))
-        ]
+        return [at for at, found in seen.items() if self._is_no_data(at, np.asarray(found))]
+
+    def _is_no_data(self, column: int, numbers: np.ndarray) -> bool:
+        """`numbers` are those of an unnamed column, with -1 for an empty cell."""
+        if (numbers < 0).all() or (numbers.min() >= 0 and (np.diff(numbers) == 1).all()):
+            return True
+        if numbers.min() < 0 or (not self.header[column] and any(self.header[:column])):
+            return False
+        if len(np.unique(numbers)) < len(numbers):  # As after pandas.concat.
+            raise SettingError(
+                f"In {self.file}, column {column + 1} has no name, and could be row numbers or a "
+                "feature. Remove it, or give it a name."
+            )
+        return True
 
     def _require_header(self, columns: list[int]) -> None:
         """Titles may stand above the header. A record may not, and may not stand in for it."""
@@ -136,8 +155,11 @@ class Table:
             steps = np.diff([number(self.header[at]) or 0 for at in columns])
             if not (len(steps) and (all(steps > 0) or all(steps < 0))):
                 self._refuse_header()
+        above: list[str] = []
         for row in itertools.takewhile(lambda row: row.line < self._header_line, self._rows()):
-            if is_record(row.cells):
+            other_table = key in map(folded, above) and len(above) == len(row.cells) > 1
+            above = row.cells
+            if is_record(above) or (other_table and 2 * sum(map(is_numeral, above)) >= len(above)):
                 raise SettingError(
                     f"{self.file}, line {row.line} holds a record above the row that names "
                     f"{self.header[self.key]!r}. Put a header on top. {self._hint}"
@@ -202,18 +224,29 @@ class Table:
         classes, renumber = np.unique(np.array(found, object), return_inverse=True)
         return tuple(classes.tolist()), renumber.astype(np.int32)[codes]
 
-    def _require_no_totals(self, body: Body, last: Row) -> None:
-        """The last row may say that it is a total, or show it by its numbers."""
-        others, final = body.values[:-1], body.values[-1]
-        said = any(labels.TOTAL.fullmatch(cell.strip(" :")) for cell in last.cells)
+    def _require_no_totals(self, body: Body, called_totals: set[int]) -> None:
+        """A row may say that it is a total, or show it by its numbers, or by a label of its own."""
+        values, sizes = body.values, np.bincount(body.codes)
         with np.errstate(all="ignore"):
-            shown = (
-                len(others) > 3
-                and np.allclose(others.sum(0, float), final, rtol=1e-3)
-                and np.any(final > 1.5 * np.maximum(others.max(0), -others.min(0)))
-            )
-        alone = body.codes[-1] not in body.codes[:-1]
-        if (said and shown) or (alone and (said or shown)):
-            raise SettingError(
-                f"{self.file}, line {last.line} looks like a row of totals. Remove it."
-            )
+            sums = values.sum(0, float)
+            largest = int(values[:, sums.argmax()].argmax())
+            for at in sorted({largest, len(values) - 1, *called_totals}):
+                said, alone = at in called_totals, sizes[body.codes[at]] == 1
+                shown = len(values) > 4 and (
+                    _holds_sums(values, sums, at)
+                    or (said and np.allclose(sums / len(values), values[at], rtol=1e-2))
+                )
+                if (said and shown) or (alone and (said or shown)):
+                    raise SettingError(
+                        f"{self.file}, line {body.lines[at]} looks like a row of totals. Remove it."
+                    )
+
+
+def _names_a_summary(cell: str) -> bool:
+    return bool(labels.TOTAL.fullmatch(cell.strip(" :")))
+
+
+def _holds_sums(values: np.ndarray, sums: np.ndarray, at: int) -> bool:
+    if not np.allclose(sums - values[at], values[at], rtol=1e-3):
+        return False
+    return bool(np.any(values[at] > 1.5 * np.abs(np.delete(values, at, 0)).max(0)))
