@@ -14,6 +14,7 @@ from test_checker import check_here
 import tfaudit
 from tfaudit.auditor import checker
 from tfaudit.auditor.probes.gauge import Gauge
+from tfaudit.report import text
 from tfaudit.trials.probing import Moved
 
 SGD, SCHEDULES = keras.optimizers.SGD, keras.optimizers.schedules
@@ -234,3 +235,66 @@ def test_a_trainer_with_a_loss_of_its_own_is_told_and_not_accused():
 
     with pytest.raises(tfaudit.TrainerError, match="never called the loss"):
         check_here(train)
+
+
+def finished_by(change):
+    def rule(config, sizes):
+        apply, finish = rates(lambda *_: 1)(config, sizes)
+        return apply, lambda: list(map(change, finish()))
+
+    return rule
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda w: w * (np.abs(w) >= np.quantile(np.abs(w), 0.1)),
+        lambda w: w * (np.abs(w) >= np.quantile(np.abs(w), 0.9)),
+        lambda w: np.maximum(w, 0),
+    ],
+    ids=["light pruning", "heavy pruning", "no negative weights"],
+)
+def test_zeroing_weights_after_the_noise_is_no_leak(change):
+    check = check_rule(finished_by(change))
+    assert (check.verdict, check.findings) == ("inconclusive", [])
+    assert "pruning" in check.reason
+    assert "Every run" in leaks(check_rule(finished_by(change), "same noise each run"))[0]
+
+
+@pytest.mark.parametrize(
+    ("fault", "settings", "verdict"),
+    [
+        (None, lambda c: {"l2_norm_clip": 1.0}, "inconclusive"),
+        (
+            "clip each variable",
+            lambda c: {"noise_multiplier": 1.5 * c.noise_multiplier},
+            "inconclusive",
+        ),
+        (
+            "clip each variable",
+            lambda c: {"noise_multiplier": 1.2 * c.noise_multiplier},
+            "violation",
+        ),
+        ("microbatches", lambda c: {"noise_multiplier": 8 * c.noise_multiplier}, "inconclusive"),
+        ("microbatches", lambda c: {"noise_multiplier": 2 * c.noise_multiplier}, "violation"),
+    ],
+)
+def test_other_clipping_is_no_leak_if_the_noise_is_scaled_to_it(fault, settings, verdict):
+    check = check_rule(
+        rates(lambda *_: 1), fault, alter=lambda c: dataclasses.replace(c, **settings(c))
+    )
+    assert check.verdict == verdict
+    assert text.headline(check).lower().startswith(verdict)
+
+
+@pytest.mark.parametrize(
+    "keep",
+    [lambda rows, count: rows < 0.9 * count, lambda rows, count: (rows % 2 == 0) | (count <= 40)],
+    ids=["held out", "a lower rate"],
+)
+def test_using_records_less_is_no_leak_and_no_pass(monkeypatch, keep):
+    draw = faulty.batches
+    monkeypatch.setattr(
+        faulty, "batches", lambda count, *rest: (b[keep(b, count)] for b in draw(count, *rest))
+    )
+    assert check_rule(rates(lambda *_: 1)).verdict == "inconclusive"

@@ -8,6 +8,8 @@ import os
 import pathlib
 from typing import Any
 
+import numpy as np
+
 from tfaudit.auditor.checker import Check, Measurement
 from tfaudit.auditor.probes.gauge import Finding
 from tfaudit.auditor.result import NO_VIOLATION, VIOLATION, Findings
@@ -82,6 +84,7 @@ class Sweep(Report):
     results: list[Result]
     command: str = ""
     kind: str = "sweep"
+    holds_records: bool = False  # In its folder, where earlier sweeps may have left audits.
 
     @property
     def verdict(self) -> str:
@@ -106,6 +109,8 @@ def _strict(value: Any, in_list: bool = False) -> Any:
         }
     if isinstance(value, (list, tuple)):
         return [_strict(part, in_list=True) for part in value]
+    if isinstance(value, np.generic):
+        value = value.item()
     if isinstance(value, float) and not math.isfinite(value):
         return str(value) if in_list else None
     return _encodable(value) if isinstance(value, str) else value

@@ -145,7 +145,7 @@ def circumstances(report: Any) -> list[str]:
 
 
 def holds_records(report: Any) -> bool:
-    return any(audit.holds_records for audit in audits_in(report))
+    return any(part.holds_records for part in (report, *audits_in(report)))
 
 
 def scores_are_independent(result: Any) -> bool:
@@ -221,14 +221,19 @@ def cost(result: Any) -> str:
 
 
 def sweep_rows(sweep: Any) -> list[list[str]]:
-    rows = [
-        ["noise", "clip", "start", "claimed ε", "measured ε", "ceiling", "poison size", "accuracy"]
+    varied = [
+        name
+        for name in ("batch_size", "epochs", "learning_rate", "sampling")
+        if len({result.settings[name] for result in sweep.results}) > 1
     ]
+    figures = "claimed ε", "measured ε", "ceiling", "poison size", "accuracy"
+    rows = [["noise", "clip", *(name.replace("_", " ") for name in varied), "start", *figures]]
     for result in sweep.results:
         settings = result.settings
         run = (
             f"{settings['noise_multiplier']:.3g}",
             f"{settings['l2_norm_clip']:g}",
+            *(str(settings[name]) for name in varied),
             start_of(result),
         )
         found = (
@@ -252,10 +257,10 @@ def _check_headline(check: Any) -> str:
     leaks = sum(finding.leak for finding in check.findings)
     if leaks:
         return f"Violation: the trainer leaks in {leaks} way{'s' * (leaks > 1)}."
+    if check.reason:
+        return f"Inconclusive: {check.reason.rstrip('.')}."
     if check.findings:
         return "No leak found, but the trainer differs from its claim."
-    if not check.passed:
-        return f"Inconclusive: {check.reason.rstrip('.')}."
     ran = len(check.measurements) - len(check.not_run)
     return f"Passed: {ran} probes found nothing" + (
         f", and {len(check.not_run)} did not run." if check.not_run else "."

@@ -4,13 +4,36 @@ from collections.abc import Callable
 
 import numpy as np
 
-from tfaudit.auditor.probes.controls import require_proportional, witness
-from tfaudit.auditor.probes.gauge import BATCH, CLIP, TOLERANCE, Gauge, Reading, near, require_faint
+from tfaudit.auditor.probes.controls import noise_level, require_proportional, witness
+from tfaudit.auditor.probes.gauge import (
+    BATCH,
+    CLIP,
+    TOLERANCE,
+    Gauge,
+    NotRunError,
+    Reading,
+    near,
+    require_faint,
+)
 
 _LONG = 100.0
 
 
 def clipping(gauge: Gauge) -> Reading:
+    """Another way to clip is no leak if the noise is scaled to it, which no probe can confirm."""
+    reading = _read_clipping(gauge)
+    if reading.cause and reading.leak:
+        reach, noise = gauge.kept["reach"], noise_level(gauge)
+        if noise > max(0.95 * reach, 1.05):
+            gauge.kept["own clipping"] = True
+            raise NotRunError(
+                f"a record can move the sum by {reach:.3g}·C, with {noise:.3g} times the claimed "
+                "noise, which may make up for it"
+            )
+    return reading
+
+
+def _read_clipping(gauge: Gauge) -> Reading:
     """Each record has weights of its own: in one variable, in two, or four in one."""
     gauge.needs_scale()
     shapes = np.array([[1, 0, 0, 0, 0], [1, 0, 0, 0, 1], [1, 1, 1, 1, 0], [1, 0, 0, 0, 0]], float)
@@ -27,6 +50,7 @@ def clipping(gauge: Gauge) -> Reading:
     norms = np.linalg.norm(total[places], axis=1)
     require_faint(np.delete(total, places.ravel()), TOLERANCE * min(np.median(norms), 0.1) + 1e-4)
 
+    gauge.kept["reach"] = norms.max()
     claimed, measured = f"a record adds at most C = {CLIP}", f"at most {norms.max() * CLIP:.4g}"
     if near(norms, np.minimum(lengths, 1), 2 * TOLERANCE):
         return Reading(claimed, measured)
@@ -53,6 +77,7 @@ def clipping(gauge: Gauge) -> Reading:
         and norms[lengths > 1].min() < 0.5 * norms.max()
     ):
         cause = "Microbatches are clipped, not records: one record can then move the sum by 2C."
+        gauge.kept["reach"] *= 2
         return Reading(claimed, f"{measured}, depending on its neighbours", cause)
     cause = "Gradients are not clipped to the L2 norm C."
     return Reading(claimed, measured, cause, leak=norms.max() > 1 + TOLERANCE)

@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import stats
 
-from tfaudit.auditor.probes.gauge import BATCH, Gauge, NotRunError
+from tfaudit.auditor.probes.gauge import BATCH, CLIP, Gauge, NotRunError
 
 NOISY_CLIP, MULTIPLIER = 2.5, 1.7
 RESCALED = "the optimizer rescales or clips the noisy gradient, as Adam or clipnorm do"
 STILL = "the first step moves nothing, as under a warm-up from 0 or gradient accumulation"
+PRUNED = "some weights stay at 0 under a gradient, as under pruning or a constraint"
 
 _WITNESSES, _WEIGHTS = 400, 5000
 
@@ -49,6 +50,22 @@ def is_proportional(gauge: Gauge, louder: float = 10) -> bool:
 def require_proportional(gauge: Gauge, louder: float = 10) -> None:
     if not is_proportional(gauge, louder):
         raise NotRunError(RESCALED)
+
+
+def require_unpruned(gauge: Gauge) -> None:
+    """Zeroing the small or the negative weights after the noise looks like too little of it."""
+    if "pruned" not in gauge.kept:
+        gradient = np.linspace(0.1, 1, 400) * np.resize([1, -1], 400) * CLIP / 20
+        total = gauge.total("linear", np.tile(gradient, (BATCH, 1)))
+        gauge.kept["pruned"] = total.any() and not total.all()
+    if gauge.kept["pruned"]:
+        raise NotRunError(PRUNED)
+
+
+def noise_level(gauge: Gauge) -> float:
+    """The noise as a share of the claim, at the clip norm that gradients are probed with."""
+    total = gauge.total("linear", np.zeros((BATCH, _WEIGHTS)), noise_multiplier=MULTIPLIER)
+    return rms(total) / MULTIPLIER
 
 
 class Witnessed(NamedTuple):

@@ -11,6 +11,7 @@ from tfaudit.auditor.probes.controls import (
     is_proportional,
     pure_noise,
     require_proportional,
+    require_unpruned,
     rms,
     witness,
 )
@@ -67,7 +68,9 @@ def scale(gauge: Gauge) -> Reading:
 
 def _confirmed(gauge: Gauge, ratio: float) -> float:
     """The noise as a share of the claim, once the update rule is ruled out as the cause."""
-    unit_is_known = "clipping" in gauge.passed or near(gauge.kept.get("scale", 0), 1)
+    require_unpruned(gauge)
+    as_claimed = near(gauge.kept.get("scale", 0), 1) and "own clipping" not in gauge.kept
+    unit_is_known = "clipping" in gauge.passed or as_claimed
     if unit_is_known and is_proportional(gauge):
         return ratio
     witnessed = witness(gauge, NOISY_CLIP)
@@ -87,10 +90,12 @@ def _some_noise(gauge: Gauge) -> list[np.ndarray]:
 
 
 def _correlation(gauge: Gauge, first: np.ndarray, second: np.ndarray, cause: str) -> Reading:
+    if np.ptp(first) and np.ptp(second):  # A constraint can give all weights one sign.
+        first, second = first - first.mean(), second - second.mean()
     cosine = float(
         np.clip(first @ second / (np.linalg.norm(first) * np.linalg.norm(second)), -1, 1)
     )
-    p_value = stats.beta.sf(cosine**2, 0.5, (len(first) - 1) / 2)
+    p_value = stats.beta.sf(cosine**2, 0.5, (len(first) - 2) / 2)
     return Reading("correlation 0", f"{cosine:.3f}", cause if gauge.rejects(p_value) else None)
 
 
@@ -101,6 +106,7 @@ def shape(gauge: Gauge) -> Reading:
     cause = "The noise is not Gaussian with mean 0." if gauge.rejects(test.pvalue) else None
     if cause:
         require_proportional(gauge)
+        require_unpruned(gauge)
     return Reading("Gaussian", f"{test.statistic:.4f} from it (Kolmogorov)", cause)
 
 

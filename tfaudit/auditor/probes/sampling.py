@@ -86,6 +86,8 @@ def sampler(gauge: Gauge) -> Reading:
     elif np.array_equal(runs[0], runs[1]):
         cause = "Every run draws the same batches: the sampler's seed is fixed."
     elif surprising(uses.sum(), len(uses) * _STEPS, _RATE):
+        if uses.mean() < law.mean():
+            raise NotRunError(f"records are used {uses.mean():.2f} times, not {law.mean():g}")
         cause = "The sampling rate or the number of steps is not as claimed."
     elif any(
         surprising((uses <= most).sum(), len(uses), law.cdf(most)) for most in (1, 3, 6, 9, 14)

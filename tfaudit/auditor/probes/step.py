@@ -4,7 +4,7 @@ import contextlib
 
 import numpy as np
 
-from tfaudit.auditor.probes.controls import RESCALED, STILL
+from tfaudit.auditor.probes.controls import RESCALED, STILL, require_unpruned
 from tfaudit.auditor.probes.gauge import (
     BATCH,
     CLIP,
@@ -43,14 +43,17 @@ def step_size(gauge: Gauge) -> Reading:
         if any(_factors(gauge, epochs).any() for epochs in (MOST_STEPS, 20 * MOST_STEPS)):
             raise NotRunError(STILL)
         raise TrainerError("The trainer left the model unchanged. It must train it in place.")
+    require_unpruned(gauge)
     if near(factors, BATCH, 2 * TOLERANCE) and _expects_a_mean(gauge):
         factors = _factors(gauge)
     typical = float(np.median(factors))
     if not near(factors, typical, 2 * TOLERANCE):
         measured = f"from {factors.min():.3g} to {factors.max():.3g} times that"
-        if np.abs(factors).min() < TOLERANCE * np.abs(factors).max():
+        used = np.abs(factors) >= TOLERANCE * np.abs(factors).max()
+        if not used.all():
             cause = "A full batch misses records: they are dropped, or drawn with replacement."
-            return Reading(claimed, measured, cause)
+            # To hold records out, as for validation, is no leak. To use some twice is.
+            return Reading(claimed, measured, cause, not near(factors[used], factors.max(), 0.1))
         cause = (
             "Short gradients are rescaled: they are normalized, or clipped far below the clip "
             "norm, or the optimizer is not plain SGD."
