@@ -1,5 +1,7 @@
 """TFDS sets of each kind, made up here."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 import tensorflow_datasets as tfds
@@ -72,3 +74,16 @@ def test_a_damaged_set_is_named(tmp_path, file_format):
     shard.write_bytes(shard.read_bytes()[:100])
     with pytest.raises(SettingError, match="Cannot read made_up"):
         load()
+
+
+def test_a_set_of_ones_own_is_not_public(tmp_path):
+    assert not store(tmp_path, *KINDS["columns"][:2])().public
+    assert catalogue._ships_with_tfds("cifar10")
+
+
+def test_public_records_are_public_no_more_once_others_join_them():
+    data = tfaudit.load_data("digits", classes=(3, 8))
+    assert data.public
+    assert not dataclasses.replace(data, x=data.x[::-1] + 1).public
+    data.x[0] = 5
+    assert not data.public

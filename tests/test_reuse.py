@@ -218,3 +218,40 @@ def test_a_damaged_store_is_called_so_and_left_alone(tmp_path, name):
     with pytest.raises(StorageError, match=r"is damaged.*another output_dir"):
         Store(folder, {"seed": 0}).trials("arm", 100)
     assert files_in(folder) == before
+
+
+def small_sweep(build, x, y, noises, folder, **settings):
+    configs = [tfaudit.DPConfig(1.0, noise, 100, epochs) for epochs, noise in enumerate(noises, 1)]
+    settings |= {"trials": 25, "calibration_trials": 4, "poison_size": 1, "output_dir": folder}
+    return tfaudit.sweep(build, x, y, configs, poison=tfaudit.ClipBKD(tune=False), **settings)
+
+
+def test_a_sweep_that_was_interrupted_while_training_anew_goes_on(digits, tmp_path):
+    def build():
+        return tfaudit.model_builder("lr", (8, 8, 1), 2)()
+
+    small_sweep(build, digits, None, [1], tmp_path)
+    [audit] = (path for path in tmp_path.iterdir() if path.is_dir())
+    interrupt(audit)
+    assert small_sweep(build, digits, None, [1], tmp_path).results[0].models_reused
+    assert not small_sweep(build, digits, None, [1], tmp_path).results[0].models_reused
+
+
+def test_a_sweep_says_what_varied_and_that_an_earlier_one_left_records(digits, tmp_path):
+    data = tfaudit.model_builder("lr", (8, 8, 1), 2), digits.x, digits.y
+    assert "pass it on" not in str(small_sweep(*data, [1], tmp_path))
+    small_sweep(*data, [1], tmp_path, include_records=True)
+    small_sweep(*data, [2, 2], tmp_path)
+    words = str(tfaudit.load_result(tmp_path))
+    assert "pass it on" in words
+    assert "clip  epochs  start" in words
+
+
+def test_trials_of_another_dtype_policy_are_not_reused(quick_audit, tmp_path):
+    quick_audit(output_dir=tmp_path)
+    keras.config.set_dtype_policy("mixed_bfloat16")
+    try:
+        with pytest.raises(SettingError, match="mixed_bfloat16"):
+            quick_audit(output_dir=tmp_path)
+    finally:
+        keras.config.set_dtype_policy("float32")

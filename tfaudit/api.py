@@ -8,7 +8,7 @@ import logging
 import os
 import pathlib
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from numpy.typing import ArrayLike
@@ -30,6 +30,7 @@ from tfaudit.trials import functions, placement, pools
 from tfaudit.trials.digests import fingerprint
 from tfaudit.trials.lab import Progress
 from tfaudit.trials.probing import Prober
+from tfaudit.trials.store import holds_open_audit
 
 Folder = str | os.PathLike[str] | None
 
@@ -76,6 +77,8 @@ def sweep(
 ) -> Sweep:
     """A paired audit of each config from each start. They share data, poisons and compiled code."""
     common = Settings.of(settings)
+    configs = list(configs) if isinstance(configs, Iterable) else [configs]
+    inits = [inits] if isinstance(inits, str) else list(inits)
     if isinstance(poison, OneRunAttack) or "init" in settings or not configs or not inits:
         raise SettingError(
             "A sweep takes a paired attack, some configs, and its starts as inits=[…]."
@@ -88,7 +91,10 @@ def sweep(
         cells.append((config, dataclasses.replace(common, init=init, output_dir=folder)))
     require_free_folder(common.output_dir, "sweep")
     results = _run(build_model, x, y, common, cells, poison, progress, command)
-    return _saved(Sweep(results, command), common.output_dir)
+    revealing = False
+    if common.output_dir and not results[0].settings["public_data"]:
+        revealing = holds_open_audit(pathlib.Path(common.output_dir).expanduser())
+    return _saved(Sweep(results, command, holds_records=revealing), common.output_dir)
 
 
 def _checked(config: Any) -> DPConfig:

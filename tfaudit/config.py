@@ -71,4 +71,4 @@ class DPConfig:
 
     @property
     def steps(self) -> int:
-        return self.epochs * self.steps_per_epoch
+        return int(self.epochs) * self.steps_per_epoch

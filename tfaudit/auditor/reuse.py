@@ -45,9 +45,10 @@ def resume(
     `report_folder` holds a result once the audit, or the sweep that it is part of, has finished.
     """
     users_code = bool(settings.trainer) or not is_built_in(build_model) or is_users_attack(attack)
-    finished = report_folder is not None and (report_folder / "result.json").exists()
-    reuse = not (users_code and finished) if settings.reuse is None else settings.reuse
     store = open_store()
+    # A sweep that was interrupted while training anew still has its old result.
+    finished = all(f and (f / "result.json").exists() for f in (report_folder, store.folder))
+    reuse = not (users_code and finished) if settings.reuse is None else settings.reuse
     if stored := store.trial_count():
         if reuse:
             progress.say(f"Reusing the trials in {store.folder}, which holds {stored:,}.")

@@ -26,7 +26,7 @@ def audit_scores(
     )
     with_, without = np.asarray(scores_with, float), np.asarray(scores_without, float)
     perfect = np.ones(len(with_)), np.zeros(len(without))
-    used = threshold
+    used = threshold = None if threshold is None else float(threshold)
     if used is None:
         thresholds, rates = lower.confidence_band(with_, without, alpha)
         used = float(thresholds[lower.epsilon_from_rates(rates, delta, group_size).argmax()])

@@ -41,7 +41,8 @@ class Session:
         self._as_built = build_model and self._target.model.get_weights()
         self._pool: Pool | None = None
         self._report_folder = _path(settings)
-        self._secret = b"" if records.public else secret_of(records.x, records.y)
+        self._public = records.public
+        self._secret = b"" if self._public else secret_of(records.x, records.y)
 
     def close(self) -> None:
         if self._pool:
@@ -74,8 +75,7 @@ class Session:
             if self._pool is None:
                 self._pool = self._open_pool(config, attack, settings)
             lab = Lab(self._pool, store, settings.seed, progress, recheck)
-            public = self._records.public
-            may_show = public or settings.include_records
+            may_show = self._public or settings.include_records
             staging = Staging(self._target, self._subject, lab, config, settings, may_show)
             if isinstance(attack, OneRunAttack):
                 findings = staging.one_run(attack, claim)
@@ -87,7 +87,7 @@ class Session:
                 described |= {"init": None, "init_scale": None}
             return dataclasses.replace(
                 findings,
-                holds_records=not public and (may_show or store.reveals_records()),
+                holds_records=not self._public and (may_show or store.reveals_records()),
                 models_trained=lab.models_used,
                 models_reused=lab.models_reused,
                 compiled_with=unused,
@@ -162,7 +162,7 @@ class Session:
             **options,
             "dataset": self._records.name,
             "classes": list(self._records.classes),
-            "public_data": self._records.public,
+            "public_data": self._public,
             "trainer": settings.trainer and functions.label(settings.trainer),
             "model": self._build_model and functions.label(self._build_model),
             "frozen_layers": self._target.split is not None,
@@ -173,8 +173,9 @@ class Session:
 
     @functools.cached_property
     def _digests(self) -> dict[str, str]:
-        file = reuse.model_file(self._build_model)
+        file, state = reuse.model_file(self._build_model), self._subject.keras_state
         return {
+            **({"Keras's setup": " ".join(map(str, state.settings))} if state else {}),
             "the data's digest": fingerprint(self._records.x, self._records.y),
             "the model's digest": fingerprint(self._build_model, self._as_built),
             **({"the digest of the model file's layers": layers_digest(file)} if file else {}),

@@ -134,6 +134,10 @@ def as_scores(name: str, values: ArrayLike) -> np.ndarray:
         raise SettingError(f"{name} must hold numbers: {error}") from None
     if scores.ndim != 1 or not scores.size:
         raise SettingError(f"{name} must hold one number for each trial, not shape {scores.shape}.")
+    # A gap is no model that ended in NaN, and would count as a hit.
+    given = np.asarray(values)
+    if np.ma.is_masked(values) or (given.dtype == object and any(v is None for v in given)):
+        raise SettingError(f"{name} has missing values. Every trial needs its number.")
     return scores
 
 
@@ -165,6 +169,6 @@ def epsilon_lower_bound(
     if threshold is None:
         _, rates = confidence_band(with_, without, alpha)
         return float(epsilon_from_rates(rates, delta, group_size).max())
-    if np.isnan(threshold):
-        raise SettingError("threshold must be a number or None, not NaN.")
+    if np.ndim(threshold) or np.asarray(threshold).dtype.kind not in "biuf" or np.isnan(threshold):
+        raise SettingError(f"threshold must be a number or None, not {threshold!r}.")
     return count_hits(with_, without, threshold, alpha).epsilon(delta, group_size)

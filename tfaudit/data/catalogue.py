@@ -31,9 +31,8 @@ def load_digits(classes: Sequence[Any] | None, size: int | None) -> Records:
 
     x, y = datasets.load_digits(return_X_y=True)
     images = (x / 16).astype(np.float32).reshape(-1, 8, 8, 1)
-    return Records(images, y.astype(np.int32), tuple(range(10)), True, "digits").select(
-        classes, size
-    )
+    records = Records(images, y.astype(np.int32), tuple(range(10)), "digits")
+    return records.select(classes, size).published()
 
 
 def load_tfds(
@@ -67,7 +66,18 @@ def load_tfds(
         raise SettingError(f"{name} has no labelled record of these classes.")
     x, y = (np.concatenate(parts) for parts in zip(*batches, strict=True))
     require_finite(x, f"In {name}, x")
-    return Records(x, y.astype(np.int32), tuple(names), True, name).select(classes, size)
+    records = Records(x, y.astype(np.int32), tuple(names), name).select(classes, size)
+    return records.published() if _ships_with_tfds(builder.name) else records
+
+
+def _ships_with_tfds(name: str) -> bool:
+    """A team can keep its own records in the same format, under a name of its own."""
+    import tensorflow_datasets as tfds
+
+    if name not in tfds.list_builders(with_community_datasets=False):
+        return False
+    module = tfds.builder_cls(name).__module__
+    return module.startswith("tensorflow_datasets.") and ".core." not in module
 
 
 def _rows(builder: Any, split: str, decoders: dict[str, Any]) -> Any:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import hashlib
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -20,9 +21,23 @@ class Records:
     x: np.ndarray
     y: np.ndarray
     classes: tuple[Any, ...]
-    public: bool = False  # From a public catalogue, so a report may show a record.
     name: str | None = None
     label_column: str | None = None  # The column or array of a file that gave the labels.
+    public_digest: bytes = dataclasses.field(default=b"", repr=False)
+
+    @property
+    def public(self) -> bool:
+        """Whether these are still the records of a public catalogue, which a report may show."""
+        return bool(self.public_digest) and self.public_digest == self._digest()
+
+    def published(self) -> "Records":
+        return dataclasses.replace(self, public_digest=self._digest())
+
+    def _digest(self) -> bytes:
+        digest = hashlib.sha256(repr(self.classes).encode())
+        for values in (self.x, self.y):
+            digest.update(np.ascontiguousarray(values).data)
+        return digest.digest()
 
     def select(self, classes: Sequence[Any] | None, size: int | None) -> "Records":
         """The first `size` records of these classes, which are numbered in the order given."""

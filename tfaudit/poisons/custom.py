@@ -50,6 +50,8 @@ class Poison(Attack):
             probe = Probe(x, one_hot[y] - one_hot[flipped])
         else:
             raise SettingError("A poison with its own queries needs its own score.")
+        if not np.isfinite(probe.queries).all():  # Every model would give NaN, and so pass.
+            raise SettingError("A poison that is not finite needs finite queries, and a score.")
         rows = np.arange(size) % len(x)
         slots = context.rng.choice(len(target.x), size, replace=False)
         score = self.score or (lambda logits: base.log_odds(logits, y).mean())
@@ -57,7 +59,10 @@ class Poison(Attack):
 
 
 def _inputs(name: str, values: Any, target: Target) -> np.ndarray:
-    inputs, shape = np.asarray(values, np.float32), target.x.shape[1:]
+    try:
+        inputs, shape = np.asarray(values, np.float32), target.x.shape[1:]
+    except (TypeError, ValueError) as error:
+        raise SettingError(f"The poison's {name} must be an array of numbers: {error}") from None
     if shape not in (inputs.shape, inputs.shape[1:]) or not inputs.size:
         raise SettingError(
             f"The poison's {name} has shape {inputs.shape}, but a record has {shape}."

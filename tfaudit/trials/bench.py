@@ -65,6 +65,11 @@ class Bench:
                 f"{', '.join(self._initializers.unknown)}. Give each an initializer from "
                 "keras.initializers, or leave init fixed and init_scale at 1."
             )
+        if start.fresh and not (self._initializers.random and start.scale):
+            raise SettingError(
+                "There is no random start to draw: every trainable weight starts from a constant. "
+                "Leave init fixed."
+            )
         weights = list(self._as_built)
         for place, initializer in self._initializers.random:
             if start.fresh:

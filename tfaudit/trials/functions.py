@@ -72,7 +72,7 @@ def _run_file(path: str, source: str) -> types.ModuleType:
     module = types.ModuleType("_tfaudit_user_" + hashlib.sha256(os.fsencode(path)).hexdigest()[:8])
     module.__file__ = path
     sys.modules[module.__name__] = module
-    sys.path.append(str(pathlib.Path(path).parent))
+    sys.path.insert(0, str(pathlib.Path(path).parent))  # First, as when Python runs the file.
     exec(compile(source, path, "exec", dont_inherit=True), vars(module))
     return module
 

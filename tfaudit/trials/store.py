@@ -222,6 +222,14 @@ class Store:
             ) from None
 
 
+def holds_open_audit(folder: pathlib.Path) -> bool:
+    """Whether an audit below a sweep's folder, of this sweep or another, may hold records."""
+    try:
+        return any(_reveals_records(file.parent) for file in folder.rglob(FILE_NAME))
+    except (sqlite3.Error, OSError):
+        return True
+
+
 def _reveals_records(folder: pathlib.Path) -> bool:
     result, trials = folder / "result.json", folder / FILE_NAME
     if result.exists():
