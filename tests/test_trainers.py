@@ -125,10 +125,11 @@ def test_a_crash_keeps_the_finished_trials_and_drops_none(digits, tmp_path):
         audit_arrays(digits, flaky, output_dir=tmp_path / "out")
     with sqlite3.connect(tmp_path / "out/trials.sqlite") as store:
         [(kept,)] = store.execute("SELECT count(*) FROM trials")
+        [(counted,)] = store.execute("SELECT count(*) FROM trials WHERE arm LIKE 'counted%'")
     broken.unlink()
     calls.unlink()
     resumed = audit_arrays(digits, flaky, output_dir=tmp_path / "out")
-    rechecked = 4  # One stored trial of each phase.
+    rechecked = 3 + bool(counted)  # One of each phase. The crash may outrun all counted trials.
     assert (
         calls.stat().st_size - rechecked
         == resumed.models_trained - kept
