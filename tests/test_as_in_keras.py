@@ -59,6 +59,11 @@ INPUTS = {
         lambda: [keras.utils.timeseries_dataset_from_array(SERIES, Y, 3)],
         WINDOWS,
     ),
+    "an operation that XLA lacks": (
+        lambda: net(layers.Resizing(4, 4, "bicubic"), shape=(6, 6, 1)),
+        lambda: (IMAGES[..., None], Y),
+        IMAGES[..., None],
+    ),
     "two halves": (net, lambda: [slices((X[:5], Y[:5])).concatenate(slices((X[5:], Y[5:])))], X),
 }
 
@@ -72,6 +77,23 @@ def test_inputs_give_the_update_of_a_plain_loop(name):
         clipped_sum_by_loop(model, keras.losses.mean_squared_error, x, Y, 1.0),
     )
     private(model).fit(*given(), batch_size=12, verbose=0)
+    assert_close((start - flat(model)) * 12, expected)
+
+
+def root_mean_square(y, outputs):
+    return keras.ops.sqrt(keras.ops.mean((y - outputs) ** 2))
+
+
+def binary_crossentropy_masked(y, outputs):
+    return keras.ops.where(y < 0, 0.0, keras.ops.binary_crossentropy(y, outputs, from_logits=True))
+
+
+@pytest.mark.parametrize("loss", [root_mean_square, binary_crossentropy_masked])
+def test_losses_of_ones_own_are_not_taken_for_faults(loss):
+    model, y = net(), np.sign(Y)
+    model.set_weights([np.zeros((4, 1)), np.full(1, 0.5)])  # The made-up labels pull both ways.
+    start, expected = flat(model), clipped_sum_by_loop(model, loss, X, y, 1.0)
+    private(model, loss).fit(X, y, batch_size=12, verbose=0)
     assert_close((start - flat(model)) * 12, expected)
 
 

@@ -183,6 +183,62 @@ def test_epsilon_is_withheld_once_something_else_has_trained(change, epochs, tmp
         fit(fresh(wrapped.model, noise=None), target_epsilon=100)
 
 
+def test_a_frozen_layer_that_is_trained_later_withholds_epsilon_only_where_it_was_used():
+    model = mlp()
+    model.layers[0].trainable = False
+    wrapped = fit(fresh(model))
+    model.layers[0].trainable = True
+    other = keras.Sequential([keras.Input((4,)), model.layers[0], layers.Dense(1)])
+    plain_fit(other)
+    assert wrapped.epsilon() == tfaudit.make_private(model).epsilon() == math.inf
+    assert tfaudit.make_private(other).epsilon() == 0
+
+
+def test_a_layer_frozen_in_mid_fit_is_charged_for_all_that_trained_it():
+    model = mlp()
+    freeze = keras.callbacks.LambdaCallback(
+        on_epoch_end=lambda *_: setattr(model.layers[0], "trainable", False)
+    )
+    fit(fresh(model), epochs=3, callbacks=[freeze])
+    assert tfaudit.make_private(keras.Sequential(model.layers[:1])).epsilon() == epsilon_of(3)
+
+
+def test_a_public_start_and_its_optimizer_cost_nothing(tmp_path):
+    plain_fit(model := mlp())
+    model.save_weights(tmp_path / "start.weights.h5")
+    assert fit(private(model, noise=1.0, optimizer=model.optimizer)).epsilon() == epsilon_of(1)
+    wrapped = fresh()
+    with pytest.raises(ValueError, match=r"private\.model\.load_weights"):
+        wrapped.load_weights(tmp_path / "start.weights.h5")
+    wrapped.model.compile("sgd", "mse")
+    wrapped.model.load_weights(tmp_path / "start.weights.h5")
+    assert fit(wrapped).epsilon() == epsilon_of(1)
+
+
+def test_lora_and_a_new_head_keep_the_budget_through_a_file(tmp_path):
+    model = mlp()
+    model.layers[0].enable_lora(2)
+    fit(fresh(model)).save(tmp_path / "lora.keras")
+    loaded = keras.models.load_model(tmp_path / "lora.keras")
+    loaded.model.layers[0].trainable = False
+    assert loaded.epsilon() == epsilon_of(1)
+    fit(fresh()).save_weights(tmp_path / "a.weights.h5")
+    wider = fresh(keras.Sequential([keras.Input((4,)), layers.Dense(8, "tanh"), layers.Dense(3)]))
+    with pytest.warns(UserWarning):
+        wider.load_weights(tmp_path / "a.weights.h5", skip_mismatch=True)
+    assert wider.epsilon() == epsilon_of(1)
+
+
+def test_a_steered_run_resumes_from_a_checkpoint_in_mid_epoch(tmp_path):
+    save = keras.callbacks.ModelCheckpoint(tmp_path / "{epoch}.keras", save_freq=7)
+    callbacks = [keras.callbacks.EarlyStopping(patience=9), save]
+    options = {"epochs": 4, "target_epsilon": 3, "validation_data": (X, Y), "callbacks": callbacks}
+    fit(fresh(noise=None), **options)
+    loaded = keras.models.load_model(tmp_path / "2.keras")
+    assert stamp.has_stamp(loaded.get_weights()[0])
+    assert 2.9 < fit(loaded, initial_epoch=2, **options).epsilon() <= 3
+
+
 def test_a_loop_of_ones_own_is_charged_by_its_config():
     model = fit(fresh()).model
     own_step(model)

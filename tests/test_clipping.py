@@ -130,6 +130,10 @@ AWKWARD = {
     "cond": (SEQUENCES, lambda: [layers.Dense(4), Around(in_a_branch)]),
     "an unused, unbuilt dense": (SEQUENCES, with_an_unused_dense),
     "grouped convolution": (SEQUENCES, lambda: [layers.Dense(4), layers.Conv1D(4, 2, groups=2)]),
+    "channels first": (
+        SEQUENCES,
+        lambda: [layers.Dense(4), layers.Conv1D(4, 2, data_format="channels_first")],
+    ),
     "separable convolution": (SEQUENCES, lambda: [layers.SeparableConv1D(3, 2)]),
 }
 

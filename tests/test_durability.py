@@ -34,7 +34,8 @@ def train(x, y, config):
     return lambda inputs: inputs.reshape(len(inputs), -1) @ weights
 """
 SCRIPT = """
-import sys, tfaudit
+import signal, sys, tfaudit
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job would ignore it.
 data = tfaudit.load_data("digits", classes=(3, 8))
 tfaudit.audit(None, data.x, data.y, tfaudit.DPConfig(), trainer="slow.py:train", trials=150,
               calibration_trials=10, output_dir=sys.argv[1])

@@ -137,6 +137,19 @@ def test_a_model_with_dropout_trains_where_others_would_be_stacked(monkeypatch):
     assert np.isfinite(logits).all() and not np.allclose(*logits)
 
 
+def test_a_model_that_xla_cannot_compile_trains_without_it():
+    def build():
+        middle = (
+            keras.layers.Resizing(4, 4, "bicubic"),
+            keras.layers.Flatten(),
+            keras.layers.Dense(3),
+        )
+        return keras.Sequential([keras.Input(X.shape[1:]), *middle])
+
+    done = Engine(Subject(X, Y, 3, build, build().get_weights()))(Job(ARM, (0,), (0,)))
+    assert np.isfinite(done.observations[0].logits).all() and "XLA" not in done.device
+
+
 def test_training_is_one_xla_program_at_full_precision_and_compiles_once():
     engine, _ = engine_and_model(xla=True)
     runs = [engine.draw_run(ARM, np.random.default_rng(seed)) for seed in range(2)]

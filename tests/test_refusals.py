@@ -9,6 +9,7 @@ from oracles import flat, linear, private
 
 import tfaudit
 from tfaudit import SettingError
+from tfaudit.data.datasets import to_arrays
 
 RNG = np.random.default_rng(0)
 X, Y = RNG.normal(size=(12, 4)).astype("float32"), np.arange(12) % 2
@@ -104,8 +105,13 @@ def test_adapting_later_is_noticed_and_fixed_statistics_are_fine():
         wrapped.fit(X, Y)
     with pytest.raises(SettingError, match="'lat' names no layer"):
         tfaudit.make_private(wrapped, public=["lat"])
-    tfaudit.make_private(wrapped, public=["late"])
+    tfaudit.make_private(wrapped, public=["late"], spent=[])
     assert "Declared public, and not covered" in wrapped.privacy_statement()
+
+
+def test_mixup_is_refused():
+    with pytest.raises(SettingError, match="blends the examples"):
+        tfaudit.make_private(net(layers.MixUp(), shape=(4, 4, 3)))
 
 
 def test_float8_is_refused():
@@ -150,6 +156,35 @@ def test_labels_and_tokens_out_of_range_are_refused():
     assert "number of outputs or of embeddings" in refusal(
         model, SPARSE, np.eye(12, 4, -3, int) * 5, Y
     )
+
+
+def test_tokens_are_checked_in_each_column_and_labels_for_each_output():
+    ids = keras.Input((2,), dtype="int32")
+    h = layers.Embedding(50, 2)(ids[:, 0]) + layers.Embedding(5, 2)(ids[:, 1])
+    model = keras.Model(ids, [layers.Dense(1, name="price")(h), layers.Dense(1, name="churn")(h)])
+    x, losses = (
+        np.stack([np.arange(12) * 4, Y], 1),
+        {"price": "mse", "churn": "binary_crossentropy"},
+    )
+    assert "run from 1 to 2" in refusal(model, losses, x, [X[:, 0], Y + 1])
+    x[5, 1] = 7
+    assert "Record 5 cannot be trained on" in refusal(model, losses, x, [X[:, 0], Y])
+    assert private(model, losses).fit(x % 5, [X[:, 0], Y], verbose=0).epoch == [0]
+
+
+def test_a_gradient_that_is_nan_for_most_records_is_refused():
+    model = net(layers.Lambda(keras.ops.log))
+    assert "have a gradient that is NaN" in refusal(model, SPARSE, -np.abs(X), Y)
+
+
+def test_a_fit_that_cannot_start_spends_nothing():
+    model = net(layers.Dense(3, trainable=False))
+    wrapped = private(model, SPARSE, noise=1.0)
+    wrapped.fit(X, Y, verbose=0)
+    spent, model.layers[0].trainable = wrapped.epsilon(), True
+    with pytest.raises(ValueError, match="Unknown variable"):
+        wrapped.fit(X, Y, verbose=0)
+    assert wrapped.epsilon() == spent
 
 
 @pytest.mark.parametrize("gap", [np.nan, np.inf, None])
@@ -210,7 +245,7 @@ def test_a_weight_that_would_get_no_gradient_is_refused(how):
 
 
 RECORDS = tf.data.Dataset.from_tensor_slices((X, Y))
-ONE = tf.data.Dataset.from_tensors
+ONE, RANGE = tf.data.Dataset.from_tensors, tf.data.Dataset.range
 OVERSAMPLED = {
     "repeat in flat_map": lambda: RECORDS.flat_map(lambda x, y: ONE((x, y)).repeat(1 + 2 * y)),
     "repeat in interleave": lambda: RECORDS.interleave(lambda x, y: ONE((x, y)).repeat(2)),
@@ -219,6 +254,25 @@ OVERSAMPLED = {
     "stack and unbatch": lambda: RECORDS.map(
         lambda x, y: (tf.stack([x, x]), tf.stack([y, y]))
     ).unbatch(),
+    "a flipped copy": lambda: RECORDS.concatenate(RECORDS.map(lambda x, y: (x[::-1], y))),
+    "a few flipped": lambda: RECORDS.take(3).concatenate(RECORDS.take(3).map(lambda x, y: (-x, y))),
+    "jitter": lambda: RECORDS.flat_map(
+        lambda x, y: RANGE(2 * y).map(lambda _: (x + tf.random.normal([4]), y))
+    ),
+    "the whole set again": lambda: RANGE(2).flat_map(lambda _: RECORDS),
+    "a set for each angle": lambda: RANGE(2).flat_map(
+        lambda at: RECORDS.map(lambda x, y: (tf.roll(x, at, 0), y))
+    ),
+    "tiled batches": lambda: RECORDS.batch(2).map(
+        lambda x, y: (tf.repeat(x, 2, 0), tf.repeat(y, 2))
+    ),
+    "centred batches": lambda: RECORDS.batch(6).map(lambda x, y: (x - tf.reduce_mean(x, 0), y)),
+    "mixup in a batch": lambda: RECORDS.batch(6).map(
+        lambda x, y: (x + tf.random.uniform([]) * x[::-1], y)
+    ),
+    "mixup of two sets": lambda: tf.data.Dataset.zip(
+        *(tf.data.Dataset.from_tensor_slices((X, Y)).shuffle(12).batch(4) for _ in "ab")
+    ).map(lambda a, b: (a[0] + b[0], a[1])),
     "rejection": lambda: RECORDS.repeat().take(30),
 }
 
@@ -226,6 +280,35 @@ OVERSAMPLED = {
 @pytest.mark.parametrize("how", OVERSAMPLED)
 def test_a_data_set_that_oversamples_is_refused(how):
     assert "repeats its records" in refusal(net(), SPARSE, OVERSAMPLED[how]())
+
+
+FLAGS = tf.data.Dataset.from_tensor_slices((np.sign(X[:, :1] * np.ones(4)), Y))
+EACH_ONCE = {
+    "folds": lambda: RECORDS.take(4).concatenate(RECORDS.skip(4)).batch(3),
+    "equal records, by class": lambda: FLAGS.filter(lambda x, y: y == 0).concatenate(
+        FLAGS.filter(lambda x, y: y == 1)
+    ),
+    "zipped halves": lambda: tf.data.Dataset.zip(
+        RECORDS.map(lambda x, y: x), RECORDS.map(lambda x, y: y)
+    ),
+    "shards": lambda: RANGE(3).interleave(lambda at: RECORDS.shard(3, at)),
+    "parts by number": lambda: RANGE(3).flat_map(
+        lambda at: tf.data.Dataset.from_tensor_slices(
+            (tf.constant(X)[at::3], tf.constant(Y)[at::3])
+        )
+    ),
+    "unbatched": lambda: RECORDS.batch(5).flat_map(
+        lambda *batch: tf.data.Dataset.from_tensor_slices(batch)
+    ),
+    "scaled batches": lambda: RECORDS.batch(5).map(lambda x, y: (x / 2, y)).unbatch(),
+    "augmented batches": lambda: RECORDS.batch(5).map(lambda x, y: (x + tf.random.normal([4]), y)),
+}
+
+
+@pytest.mark.parametrize("how", EACH_ONCE)
+def test_a_data_set_that_uses_each_record_once_is_read_whole(how):
+    x, y = to_arrays(EACH_ONCE[how]()).parts
+    assert (x.shape, y.sum()) == (X.shape, Y.sum())
 
 
 def test_a_data_set_past_the_limit_is_refused_without_being_read():

@@ -8,6 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfaudit.data import pipelines
+from tfaudit.data.oversampling import refuse_reuse
 from tfaudit.data.records import MAX_VALUES, require_room
 from tfaudit.errors import SettingError
 
@@ -35,7 +36,7 @@ def to_arrays(
     any_length: bool = False,
 ) -> Arrays:
     """`input_shape` is that of a batch of the model's first input, if that is known."""
-    pipelines.refuse_reuse(dataset)
+    refuse_reuse(dataset)
     unpadded = pipelines.before_padding(dataset) if any_length else None
     dataset, batch_size = unpadded or (dataset, None)
     shapes = [spec.shape for spec in _specs(dataset)]

@@ -15,6 +15,9 @@ from tfaudit.dp.sampling import usual_batch_limit
 from tfaudit.dp.scope import ExampleScope
 from tfaudit.dp.validation import trace_problems
 
+XLA_ERRORS = (tf.errors.InvalidArgumentError, tf.errors.UnimplementedError)
+"""How XLA says that it lacks an operation."""
+
 _MEMORY_FLOATS = 2**27
 _CACHE_FLOATS = 2**21
 _LEAST_USEFUL_CHUNK = 40  # Below this, starting a CPU's operations costs more than cache misses.

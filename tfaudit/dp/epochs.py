@@ -50,10 +50,12 @@ class Run:
     def has_trained(self) -> bool:
         return bool(self._charges)
 
-    def plan(self, epochs: int, target_epsilon: float | None) -> None:
+    def plan(self, epochs: range, target_epsilon: float | None) -> None:
         """Call it once callbacks have restored what they will: that may bring charges."""
         spend = upper.spend_of(self.config, self.steps)
-        self._repeats_left = spend.repeats * max(epochs, 0)
+        self._repeats_left = spend.repeats * len(epochs)
+        if epochs.start:
+            self.ledger.take_over_plan(self._repeats_left)
         if target_epsilon is None or not self._repeats_left:
             return
         charges = self.ledger.charges()

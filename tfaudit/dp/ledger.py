@@ -99,19 +99,21 @@ class Ledger(tf.train.experimental.PythonState):
     def __init__(self, model: keras.Model) -> None:
         self._model = model
         self._own = _History()  # Also holds what is loaded before the model has variables.
-        self._start: dict[int, str] = {}  # Digests from when `fit` began.
+        self._training: list[tuple[keras.Variable, str]] = []  # With digests from fit's start.
         self._plain_steps = self._steps_of_plain_fit()
         self.charges()  # Weights that were copied in are known now, and may not be later.
 
     def charges(self) -> list[Charge]:
-        if (steps := self._steps_of_plain_fit()) > self._plain_steps:
+        steps = self._steps_of_plain_fit()
+        if steps > self._plain_steps and not self._own.in_training:  # It may share fit's optimizer.
             mark_unknown(self._model, _CHANGED)
         self._plain_steps = steps
-        found = _History(dict(self._own.charges))
-        for variable in self._model.weights:
-            if reason := _review(variable):
-                found.add([_unknown(reason)])
+        found, weights = _History(dict(self._own.charges)), self._model.weights
+        reasons = list(map(_review, weights))
+        for variable in weights:
             found.add(_history(variable).charges.values())
+        # Until something is spent, a change is only the choice of a start.
+        found.add(_unknown(r) for r in reasons if r and (r != _CHANGED or found.charges))
         return sorted(found.charges.values())
 
     def spends(self) -> list[Spend]:
@@ -120,55 +122,67 @@ class Ledger(tf.train.experimental.PythonState):
     @contextlib.contextmanager
     def training(self) -> Iterator[None]:
         """While `fit` runs, all that happens to the weights follows from its steps."""
-        self._add(self.charges(), self._model.trainable_weights)
-        histories = [self._own, *map(_history, self._model.trainable_weights)]
-        for history in histories:
+        trained = self._model.trainable_weights  # Freezing one later does not stop its training.
+        self._add(self.charges(), trained)
+        digests = {id(variable): _digest(variable.numpy()) for variable in self._model.weights}
+        for variable in self._model.weights:
+            _history(variable).values.add(digests[id(variable)])
+        self._training = [(variable, digests[id(variable)]) for variable in trained]
+        for history in self._histories_in_training():
             history.in_training = True
-        self._start = {id(v): _digest(v.numpy()) for v in self._model.trainable_weights}
         try:
-            self.charges()
             yield
         finally:
             self.stamp()
             self.charges()
-            for history in histories:
+            for history in self._histories_in_training():
                 history.in_training = False
+            self._training = []
+
+    def _histories_in_training(self) -> list[_History]:
+        return [self._own, *(_history(variable) for variable, _ in self._training)]
 
     def stamp(self) -> None:
         """Marks the variables that this call of `fit` has changed, unless it had no noise."""
         if not any(charge.noise_multiplier for charge in self._own.charges.values()):
             return
-        for variable in self._model.trainable_weights:
+        for variable, start in self._training:
             values = variable.numpy()
-            changed = self._start.get(id(variable)) != _digest(values)
-            if changed and np.isfinite(values).all() and (marked := stamped(values)) is not None:
+            changed = _digest(values) != start and np.isfinite(values).all()
+            if changed and (marked := stamped(values)) is not None:
                 variable.assign(marked)
 
     def charge(self, charge: Charge) -> None:
         """Sets what one call of `fit` has spent at one noise level so far."""
-        for history in (self._own, *map(_history, self._model.trainable_weights)):
+        for history in self._histories_in_training():
             history.charges[charge.tag] = charge
+
+    def take_over_plan(self, repeats: int) -> None:
+        """A resumed `fit` takes steps that were paid for as planned, and pays for them itself."""
+        for charge in self.charges():
+            if (taken := min(charge.planned - charge.repeats, repeats)) > 0:
+                self.charge(charge._replace(planned=charge.planned - taken))
+                repeats -= taken
 
     def vouch(self, charges: Iterable[Charge]) -> None:
         """Takes these charges, and those already known, as the whole story of today's weights."""
         known = [charge for charge in self.charges() if not charge.unknown]
-        variables = self._involved()
-        self._own.charges = {}
-        for variable in variables:
+        self._own.charges, variables = {}, self._involved()
+        for variable in self._model.weights:
             history = _history(variable)
             history.charges = {}
             history.values.add(_digest(variable.numpy()))
         self._add([*known, *charges], variables)
 
     def serialize(self) -> str:
+        """The charges, and by their places the digests of the trained and the frozen variables."""
         charges = [charge._asdict() for charge in self.charges()]
-        involved = set(map(id, self._involved())) if charges else ()
-        values = {
-            place: _digest(variable.numpy())
-            for place, variable in enumerate(self._model.weights)
-            if id(variable) in involved
-        }
-        return json.dumps({"format": FORMAT_VERSION, "charges": charges, "values": values})
+        saved: dict[str, Any] = {"trained": {}, "frozen": {}}
+        involved, merged = set(map(id, self._involved())), set(map(id, self._under_lora()))
+        for place, variable in enumerate(self._model.weights if charges else ()):
+            digest = None if id(variable) in merged else _digest(variable.numpy())
+            saved["trained" if id(variable) in involved | merged else "frozen"][place] = digest
+        return json.dumps({"format": FORMAT_VERSION, "charges": charges, **saved})
 
     def deserialize(self, text: str | bytes) -> None:
         saved = json.loads(text)
@@ -177,14 +191,19 @@ class Ledger(tf.train.experimental.PythonState):
         charges = charges_from(saved["charges"])
         if self._own.in_training:  # Restored by a fit that goes on with the plan, and pays for it.
             charges = [charge._replace(planned=0) for charge in charges]
-        digests, loaded = set(saved["values"].values()), _History()
+        loaded, digests = _History(), saved["trained"] | saved["frozen"]
         loaded.add(charges)
-        weights = enumerate(self._model.weights)
-        trained = [variable for place, variable in weights if str(place) in saved["values"]]
-        for variable in trained:
-            _history(variable).values |= digests
-        _trained_values.update(dict.fromkeys(digests, loaded))
-        self._add(charges, trained)
+        _trained_values.update(dict.fromkeys(filter(None, saved["trained"].values()), loaded))
+        places = {str(place): variable for place, variable in enumerate(self._model.weights)}
+        for place in places.keys() & digests.keys():
+            variable, history = places[place], _history(places[place])
+            if digests[place] is None:  # Whatever is loaded next is taken for it.
+                history.values.clear()
+                continue
+            if not _review(variable):  # With skip_mismatch, it may keep today's values.
+                history.values.add(_digest(variable.numpy()))
+            history.values.add(digests[place])
+        self._add(charges, [places[place] for place in places.keys() & saved["trained"].keys()])
 
     def load_format_1(self, rows: np.ndarray) -> None:
         """Rows of format, tag, rate, noise multiplier and repeats. They say nothing of which
@@ -209,10 +228,17 @@ class Ledger(tf.train.experimental.PythonState):
     def _involved(self) -> list[keras.Variable]:
         return [v for v in self._model.weights if v.trainable or _history(v).charges]
 
+    def _under_lora(self) -> list[keras.Variable]:
+        """Keras saves other values than these: it adds the factors' product to the kernel."""
+        layers = unique_layers(self._model)
+        return [
+            v for layer in layers if getattr(layer, "lora_enabled", False) for v in layer.weights
+        ]
+
     def _steps_of_plain_fit(self) -> int:
         """Before the first private step, only this tells training from loading a start."""
-        optimizers = (getattr(layer, "optimizer", None) for layer in unique_layers(self._model))
-        return sum(int(o.iterations) for o in optimizers if isinstance(o, keras.Optimizer))
+        fitted = (m for m in unique_layers(self._model) if getattr(m, "train_function", None))
+        return sum(int(model.optimizer.iterations) for model in fitted)
 
 
 def _review(variable: keras.Variable) -> str | None:
@@ -222,14 +248,16 @@ def _review(variable: keras.Variable) -> str | None:
         return None
     varied = values.size and values.min() != values.max()  # Many variables start as constants.
     if history.in_training:
-        if varied and history.values:
+        if varied:
             _trained_values[digest] = _History(dict(history.charges))
     elif varied and digest in _trained_values:
         history.add(_trained_values[digest].charges.values())
+    elif not history.charges and has_stamp(values):
+        return _NOT_SAVED
     elif history.values:
         return _CHANGED
     elif not history.charges:
-        return _NOT_SAVED if has_stamp(values) else None
+        return None
     history.values.add(digest)
     return None
 

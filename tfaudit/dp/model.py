@@ -219,9 +219,10 @@ class PrivateModel(keras.Model):
     ) -> None:
         callbacks, logs = monitor.callbacks, dict[str, Any]()
         self.stop_training, self._initial_epoch = False, None
+        variables = self.trainable_variables
         monitor.begin()
         epochs = range(self._initial_epoch or epochs.start, epochs.stop)  # BackupAndRestore's.
-        run.plan(len(epochs), target_epsilon)
+        run.plan(epochs, target_epsilon)
         run.steer(monitor.steering())
         for number in epochs:
             callbacks.on_epoch_begin(number)
@@ -231,7 +232,7 @@ class PrivateModel(keras.Model):
                 run.steer(monitor.steering(stopped=True))
                 break
         if run.has_trained:
-            self.optimizer.finalize_variable_values(self.trainable_variables)
+            self.optimizer.finalize_variable_values(variables)
         callbacks.on_train_end(logs)
 
     def train_step(self, data: Any) -> NoReturn:
@@ -282,10 +283,14 @@ class PrivateModel(keras.Model):
             self.optimizer.build(self.trainable_variables)
 
     def save_own_variables(self, store: Any) -> None:
+        self._ledger.stamp()  # For a checkpoint in mid-epoch.
         store["budget"] = np.frombuffer(self._ledger.serialize().encode(), np.uint8)
 
     def load_own_variables(self, store: Any) -> None:
-        if "budget" in store.keys():  # noqa: SIM118
+        names = set(store.keys())
+        if not names:
+            raise SettingError("These are a plain model's weights: use private.model.load_weights.")
+        if "budget" in names:
             self._ledger.deserialize(np.asarray(store["budget"]).tobytes())
         else:
             self._ledger.load_format_1(np.asarray(store["ledger"]))

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,13 +13,21 @@ import tensorflow as tf
 from tfaudit.dp.devices import Survey
 from tfaudit.dp.examples import Examples
 from tfaudit.dp.per_example import Loss
-from tfaudit.dp.scope import ExampleScope
+from tfaudit.dp.scope import ExampleScope, replaced
 from tfaudit.dp.step import PrivateStep
 
 _SAMPLE_SIZE = 12
 _COMPARED = 2
 _MOST_GAPS_TRIED = 16
+_MOST_COLUMNS_TRIED = 64
+_RECORDS_TRIED = 9
 _NO_CLIPPING = 1e30
+_TAKE_CHANCES = (
+    keras.losses.binary_crossentropy,
+    keras.losses.binary_focal_crossentropy,
+    keras.losses.categorical_crossentropy,
+    keras.losses.categorical_focal_crossentropy,
+)
 _KEYS = np.array([[11, 5], [7, 3]], np.int32)
 
 
@@ -39,24 +48,6 @@ def synthetic(examples: Examples) -> Examples:
     lengths = examples.map(lambda part: np.full(_SAMPLE_SIZE, 2**30, np.int32)).lengths
     made = examples.map(like)
     return made._replace(sample_weight=ones.sample_weight, share=ones.share, lengths=lengths)
-
-
-def label_problems(losses: Any, y: Any) -> Iterator[str]:
-    """Keras itself would train on these without a word, towards an infinite logit."""
-    losses, parts = tf.nest.flatten(losses), tf.nest.flatten(y)
-    for loss, labels in zip(
-        losses * len(parts) if len(losses) == 1 else losses, parts, strict=False
-    ):
-        kind = keras.losses.get(loss) if loss else None
-        name = getattr(getattr(kind, "fn", kind), "__name__", "")
-        takes_chances = name.startswith(("binary_", "categorical_")) and "crossentropy" in name
-        if takes_chances and len(losses) in (1, len(parts)) and labels is not None:
-            low, high = labels.min(), labels.max()
-            if low < -1e-4 or high > 1 + 1e-4:
-                yield (
-                    f"{name} takes labels from 0 to 1, but they run from {low:g} to {high:g}. "
-                    "Number two classes 0 and 1, or use sparse_categorical_crossentropy."
-                )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,9 +75,47 @@ class Checks:
             if not np.isfinite(flat[ends]).all():
                 yield from self._gap_problems(name, ~np.isfinite(flat))
         for row in self._failing(sorted(_extreme_rows(self.examples)))[:1]:
+            error, remedy = self._error_in([row]) or "", ""
+            if "valid range" in error or "is not in [" in error:
+                remedy = (
+                    " Labels and tokens must count from 0, and stay below the number of outputs "
+                    "or of embeddings."
+                )
+            elif self.examples.lengths is not None:
+                remedy = " It has its own length here: give padded_batch fixed padded_shapes."
+            yield f"Record {row} cannot be trained on: {error}{remedy}"
+
+    def label_problems(self, losses: list[Any]) -> list[str]:
+        """Keras itself would train on these without a word, towards an infinite logit."""
+        problems = []
+
+        def looking(name: str, call: Any, labels: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
+            low, high = np.min(labels), np.max(labels)
+            if low < -1e-4 or high > 1 + 1e-4:
+                problems.append(
+                    f"{name} takes labels from 0 to 1, but they run from {low:g} to {high:g}. "
+                    "Number two classes 0 and 1, or use sparse_categorical_crossentropy."
+                )
+            return call(labels, outputs)
+
+        watched = [loss for loss in losses if getattr(loss, "fn", None) in _TAKE_CHANCES]
+        with contextlib.ExitStack() as changes:  # Only Keras knows which labels go to which loss.
+            for loss in watched:
+                look = functools.partial(looking, loss.fn.__name__, loss.call)
+                changes.enter_context(replaced(loss, "call", look))
+            if watched:
+                self._failing(sorted(_extreme_rows(self.examples)))
+        return problems[:1]
+
+    def overflow_problems(self) -> Iterator[str]:
+        """A record whose gradient is not finite adds nothing. That must be the exception."""
+        rows = np.unique(np.linspace(0, self.examples.count - 1, _RECORDS_TRIED).astype(int))
+        finite = (_finite(self._gradient(self.examples.take([row]))) for row in rows)
+        if len(rows) > 1 and not next(finite) and 2 * sum(finite) < len(rows):
             yield (
-                f"Record {row} cannot be trained on: {self._error_in([row])} Labels and tokens "
-                "must count from 0, and stay below the number of outputs or of embeddings."
+                "Most records, such as record 0, have a gradient that is NaN or infinite, and "
+                "would teach the model nothing. Look for a logarithm, root or division that leaves "
+                "its range when the model sees one example."
             )
 
     def _gap_problems(self, name: str, gaps: np.ndarray) -> Iterator[str]:
@@ -162,11 +191,13 @@ class Checks:
     def gradient_problems(self, step: PrivateStep) -> Iterator[str]:
         """Holds the step's own graph, with no clipping, against plain Keras."""
         with _without_zeros(self.model):
-            sample, expected = self._comparable(min(_COMPARED, step.chunk_size))
+            sample, singles = self._comparable(min(_COMPARED, step.chunk_size))
             if sample is None:
                 return
             found = self._private_gradient(step, sample)
-            sizes = [np.linalg.norm(part) for part in expected]
+            by_weight = list(zip(*singles, strict=True))
+            expected = [np.sum(parts, 0) for parts in by_weight]
+            sizes = [np.linalg.norm(parts) for parts in by_weight]  # Their sum may cancel.
             whole = np.linalg.norm(sizes)
             starved = [at for at, size in enumerate(sizes) if size <= 1e-6 * whole]
             if starved and sample.lengths is None and not (self.survey.is_random and whole):
@@ -187,9 +218,9 @@ class Checks:
             if wrong:
                 yield (
                     f"{variable.path} would not get the gradient that plain Keras gives it: on "
-                    f"made-up input its norm is {np.linalg.norm(ours):.3g} for {size:.3g}. If its "
-                    "layer has a clipping_rule of yours, that is wrong. Else compute with plain "
-                    "operations in `call`, or freeze it."
+                    f"made-up input its norm is {np.linalg.norm(ours):.3g} for "
+                    f"{np.linalg.norm(plain):.3g}. If its layer has a clipping_rule of yours, that "
+                    "is wrong. Else compute with plain operations in `call`, or freeze it."
                 )
 
     def _mixing_problems(self, sample: Examples, starved: list[int]) -> Iterator[str]:
@@ -205,14 +236,14 @@ class Checks:
                     "what is compared into one record."
                 )
 
-    def _comparable(self, count: int) -> tuple[Examples | None, list[np.ndarray]]:
-        """Examples, and the sum of their gradients. Real ones only if it takes no made-up ones."""
+    def _comparable(self, count: int) -> tuple[Examples | None, list[list[np.ndarray]]]:
+        """Examples, and the gradient of each. Real ones only if it takes no made-up ones."""
         for source in (self.sample, self.examples):
             sample = source.take(slice(count))
             with contextlib.suppress(Exception):
                 singles = [self._gradient(sample.take([at]), at) for at in range(sample.count)]
-                if _finite(total := [np.sum(parts, 0) for parts in zip(*singles, strict=True)]):
-                    return sample, total
+                if all(map(_finite, singles)):
+                    return sample, singles
         return None, []
 
     def _gradient(self, examples: Examples, key: int = 0) -> list[np.ndarray]:
@@ -243,8 +274,13 @@ def _named_arrays(examples: Examples) -> Iterator[tuple[str, np.ndarray]]:
 
 
 def _extreme_rows(examples: Examples) -> set[int]:
-    arrays = (part for _, part in _named_arrays(examples))
-    return {0} | {int(at) // p[0].size for p in arrays for at in (p.argmin(), p.argmax())}
+    """Where each array is lowest and highest; each of its columns, if it has few."""
+    rows = {0}
+    for _, part in _named_arrays(examples):
+        columns = part.shape[-1] if part.ndim == 2 and part.shape[-1] <= _MOST_COLUMNS_TRIED else 1
+        table = part.reshape(-1, columns)
+        rows |= set((np.r_[table.argmin(0), table.argmax(0)] * columns // part[0].size).tolist())
+    return rows
 
 
 @contextlib.contextmanager

@@ -95,13 +95,13 @@ class ExampleScope(keras.StatelessScope):
 
         yield _TfFunction, "__call__", inlined
         yield custom_gradient, "_graph_mode_decorator", with_custom_gradient
+        yield tf.nn, "convolution", functools.partial(_plain_convolution, tf.nn.convolution)
+        yield tf.nn, "bias_add", functools.partial(_plain_bias_add, tf.nn.bias_add)
         for layer in unique_layers(self._model):
             if getattr(layer, "use_cudnn", False):  # cuDNN hides a loop that cannot be vectorized.
                 yield layer, "use_cudnn", False
             if type(layer) is keras.layers.SpectralNormalization and not layer.layer.trainable:
                 yield layer, "call", functools.partial(_as_in_inference, layer.call)
-            if hasattr(layer, "convolution_op") and layer.groups > 1:
-                yield layer, "convolution_op", functools.partial(_by_group, layer.convolution_op)
 
 
 _RECOMPUTED = next(
@@ -113,12 +113,27 @@ def _as_in_inference(call: Callable[..., Any], inputs: Any, training: bool = Fal
     return call(inputs, training=False)
 
 
-def _by_group(convolve: Any, inputs: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
-    """Without oneDNN, a CPU has no gradient for a grouped convolution."""
-    layer = convolve.__self__
-    axis = 1 if layer.data_format == "channels_first" else -1
-    parts = tf.split(inputs, layer.groups, axis), tf.split(kernel, layer.groups, -1)
-    return tf.concat(list(map(convolve, *parts)), axis)
+def _plain_convolution(
+    convolve: Any, inputs: Any, filters: Any, *args: Any, data_format: Any = None, **options: Any
+) -> tf.Tensor:
+    """Without oneDNN, a CPU has no gradient for groups, nor for channels that come first."""
+    first = bool(data_format and data_format.startswith("NC"))
+    inputs = keras.ops.moveaxis(inputs, 1, -1) if first else inputs
+    groups = (inputs.shape[-1] or 1) // filters.shape[-2]
+    pairs = [(inputs, filters)]
+    if groups > 1:
+        pairs = list(zip(tf.split(inputs, groups, -1), tf.split(filters, groups, -1), strict=True))
+    outputs = tf.concat([convolve(*pair, *args, **options) for pair in pairs], -1)
+    return keras.ops.moveaxis(outputs, -1, 1) if first else outputs
+
+
+def _plain_bias_add(
+    add: Any, value: Any, bias: Any, data_format: Any = None, name: Any = None
+) -> tf.Tensor:
+    """With channels first, TensorFlow can vectorize its gradient only for images."""
+    if data_format and data_format.startswith("NC"):
+        return keras.ops.moveaxis(add(keras.ops.moveaxis(value, 1, -1), bias), -1, 1)
+    return add(value, bias, name=name)
 
 
 def _loop_count(outermost: tf.Graph) -> tf.Tensor:

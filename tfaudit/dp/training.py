@@ -1,5 +1,6 @@
 """The compiled part of `fit`: a stretch of private steps over data held on the device."""
 
+import dataclasses
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -8,10 +9,10 @@ import numpy as np
 import tensorflow as tf
 
 from tfaudit.config import DPConfig
-from tfaudit.dp import devices, preflight
+from tfaudit.dp import devices, noise, preflight
 from tfaudit.dp.examples import Examples, unpadded
 from tfaudit.dp.optimizer import DPOptimizer, apply_private_step
-from tfaudit.dp.sampling import Schedule
+from tfaudit.dp.sampling import Schedule, draw_schedule
 from tfaudit.dp.step import Batch, Mechanism, PrivateStep
 from tfaudit.dp.validation import refuse
 
@@ -29,7 +30,7 @@ class Training:
         self._jit, self._eager = compiled["jit_compile"], compiled["run_eagerly"]
         self._programs: dict[Any, Any] = {}
         self._surveys: dict[Any, devices.Survey] = {}
-        self._losses, self._objective = compiled["loss"], None
+        self._objective = None
         if compiled["loss"] is not None:
             # A model without weights lends Keras's matching of losses to outputs, and nothing else.
             self._objective = _Objective()
@@ -64,17 +65,20 @@ class Training:
         problems += survey.problems
         # Running a model that writes would change it.
         checks = preflight.Checks(model, self.loss, self._loss_of, survey, examples, sample)
-        problems += preflight.label_problems(self._losses, examples.y)
-        problems += [] if survey.problems else checks.record_problems()
+        if not survey.problems:
+            problems += checks.label_problems(self._objective.parts() if self._objective else [])
+            problems += checks.record_problems()
         xla = not self._eager and (survey.prefers_xla if self._jit == "auto" else bool(self._jit))
         step = PrivateStep(model, self.loss, chunk_size or survey.chunk_size(config), xla)
         if kind not in self._surveys and not survey.problems:
             problems += checks.loss_problems()
+            problems += [] if problems else checks.overflow_problems()
             problems += [] if problems else checks.gradient_problems(step)
         refuse(problems)
-        self._surveys[kind] = survey
-        run = self._programs.setdefault((kind, step.chunk_size), self._compile(step))
-        data = examples.as_tensors()
+        self._surveys[kind], data = survey, examples.as_tensors()
+        if (kind, step.chunk_size) not in self._programs:
+            self._programs[kind, step.chunk_size] = self._proven(step, data, config)
+        run = self._programs[kind, step.chunk_size]
 
         def program(
             schedule: Schedule, first: int, last: int, mechanism: Mechanism, secret: tf.Tensor
@@ -82,6 +86,19 @@ class Training:
             run(data, schedule, np.int32(first), np.int32(last), mechanism, secret)
 
         return program
+
+    def _proven(self, step: PrivateStep, data: Any, config: DPConfig) -> Any:
+        """A program that has been run for no steps, so that what fails has spent nothing."""
+        rng, run = np.random.default_rng(0), self._compile(step)
+        schedule = tf.nest.map_structure(tf.constant, draw_schedule(config, rng))
+        mechanism, secret = Mechanism(*np.ones(3, np.float32)), tf.constant(noise.draw_secret(rng))
+        try:
+            run(data, schedule, np.int32(0), np.int32(0), mechanism, secret)
+        except devices.XLA_ERRORS:
+            if not step.xla or self._jit != "auto":
+                raise
+            return self._proven(dataclasses.replace(step, xla=False), data, config)
+        return run
 
     def _compile(self, step: PrivateStep) -> Any:
         strategy = self._model.distribute_strategy
@@ -119,7 +136,9 @@ class Training:
 
 
 class _Objective(keras.Model):
-    pass
+    def parts(self) -> list[keras.losses.Loss]:
+        """The loss of each output, once it has been called."""
+        return [part.loss for part in self._compile_loss._flat_losses]
 
 
 def _averaging(loss: Any) -> Any:

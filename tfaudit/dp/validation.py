@@ -54,6 +54,8 @@ def _layer_problem(layer: keras.Layer) -> str | None:
             "without noise. Use GroupNormalization or LayerNormalization, or freeze it with "
             "layer.trainable = False."
         )
+    if isinstance(layer, (keras.layers.MixUp, keras.layers.CutMix)):
+        return "blends the examples of a batch, so one record would reach several. Remove it."
     if getattr(layer, "stateful", False):
         return "is stateful, so it carries one example into the next. Use stateful=False."
     if any(v.trainable and v.overwrite_with_gradient for v in layer._trainable_variables):
@@ -101,9 +103,9 @@ def adapted_problems(model: keras.Layer, public: Collection[str]) -> Iterator[st
         if not inside and hasattr(layer, "adapt") and any(_is_adapted(p) for _, p in walk(layer)):
             settled.append(path)
             yield (
-                f"{path} was adapted to data, and holds statistics or values of it without noise. "
-                "Give it fixed ones (mean and variance, a vocabulary, bin boundaries), or, if that "
-                f"data is public, say so: make_private(model, public=[{layer.name!r}])."
+                f"{path} was adapted to data or filled later, and may hold records without noise. "
+                "Make it with fixed values (mean and variance, a vocabulary, bin boundaries), or, "
+                f"if its source is public, say so: make_private(model, public=[{layer.name!r}])."
             )
 
 

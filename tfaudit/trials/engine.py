@@ -66,7 +66,7 @@ class Engine:
         self._survey = devices.survey(model, lambda x: model(x, training=True), subject.x[:1])
         refuse(self._survey.problems)
         self._xla = self._survey.prefers_xla if xla is None else xla
-        self._stack = stack
+        self._stack, self._xla_is_optional = stack, xla is None
         self._x = _compact(subject.x.reshape(len(subject.x), -1))
         self._loss = cross_entropy(subject.probabilities)
         self._compiled: set[Any] = set()
@@ -117,11 +117,20 @@ class Engine:
         )
         if signature not in self._compiled:
             began = time.perf_counter()
-            self.program(stacked, shared._replace(steps=tf.constant(0)), chunk_size)
+            self._compile(stacked, shared._replace(steps=tf.constant(0)), chunk_size)
             self._compiled.add(signature)
             self._compile_seconds += time.perf_counter() - began
         finals = [weight.numpy() for weight in self.program(stacked, shared, chunk_size)]
         return [[weight[index] for weight in finals] for index in range(len(runs))]
+
+    def _compile(self, *arguments: Any) -> None:
+        try:
+            self.program(*arguments)
+        except devices.XLA_ERRORS:
+            if not (self._xla and self._xla_is_optional):
+                raise
+            self._xla, self.program = False, tf.function(self._train_stack, autograph=False)
+            self.program(*arguments)
 
     def compiler_ir(self, arm: Arm, runs: list[Run], stage: str) -> str:
         """The XLA program for these runs, as text."""
