@@ -53,7 +53,7 @@ def torch_model(name):
 
 
 def make_run(model, batch, mode):
-    x, y = map(torch.from_numpy, workloads.data(model, 6000))
+    x, y = map(torch.tensor, workloads.data(model, 6000))
     x = x.long() if model == "text" else x.permute(0, 3, 1, 2).contiguous()
     net, loss = torch_model(model), nn.CrossEntropyLoss()
     net, optimizer, *rest = opacus.PrivacyEngine().make_private(
@@ -74,6 +74,7 @@ def make_run(model, batch, mode):
             optimizer.zero_grad()
             loss(net(x[rows]), y[rows]).backward()
             optimizer.step()
+        next(net.parameters()).cpu()  # Waits for a GPU.
 
     return train
 
