@@ -8,8 +8,9 @@ from scipy import optimize, special, stats
 
 import tfaudit
 from tfaudit import SettingError
-from tfaudit.bounds import composition, upper
-from tfaudit.bounds.upper import Spend
+from tfaudit.mechanism import accounting, composition
+from tfaudit.mechanism.neighbours import ADD, neighbours_named
+from tfaudit.mechanism.samplers.base import Spend
 
 DIGITS = tfaudit.DPConfig(records=1797)
 
@@ -55,7 +56,7 @@ def true_delta(spends, epsilon, neighbours="add"):
     ],
 )
 def test_epsilon_is_just_above_the_truth(spend, delta, neighbours):
-    epsilon = upper.epsilon_spent([spend], delta, neighbours)
+    epsilon = accounting.epsilon_spent([spend], delta, neighbours_named(neighbours))
     at, below = (true_delta([spend], share * epsilon, neighbours) for share in (1, 0.96))
     assert 0 < at <= delta < below
 
@@ -73,7 +74,7 @@ def test_one_gaussian_is_just_above_its_closed_form(rate, noise, repeats, delta)
 
     unsampled = optimize.brentq(log_excess, 0, shift * (shift + 35))
     exact = unsampled + math.log(rate + (1 - rate) * math.exp(-unsampled))
-    assert exact <= upper.epsilon_spent([Spend(rate, noise, repeats)], delta) <= exact * 1.002
+    assert exact <= accounting.epsilon_spent([Spend(rate, noise, repeats)], delta) <= exact * 1.002
 
 
 def test_rounding_that_swamps_delta_raises_the_figure(monkeypatch):
@@ -84,15 +85,15 @@ def test_rounding_that_swamps_delta_raises_the_figure(monkeypatch):
         chosen = getattr(bound, "__name__", "") == "_chernoff_bound"
         return (1e-6, bound(1e-6)) if chosen else minimum(bound)
 
-    tight = upper.epsilon_spent([spend], 1e-12)
+    tight = accounting.epsilon_spent([spend], 1e-12)
     monkeypatch.setattr(composition, "_minimum", untilted)
-    assert upper.epsilon_spent([spend], 1.001e-12) > 1.5 * tight
+    assert accounting.epsilon_spent([spend], 1.001e-12) > 1.5 * tight
 
 
 @pytest.mark.parametrize(("kinds", "within"), [(40, 0.999), (100, 0.98)])
 def test_a_schedule_of_noise_is_just_above_the_truth(kinds, within):
     spends = [Spend(0.02, noise, 20) for noise in np.linspace(2, 1, kinds)]
-    epsilon = upper.epsilon_spent(spends, 1e-5)
+    epsilon = accounting.epsilon_spent(spends, 1e-5)
     assert true_delta(spends, epsilon) <= 1e-5 < true_delta(spends, within * epsilon)
 
 
@@ -100,17 +101,19 @@ def test_thousands_of_spends_cost_a_bounded_number_of_transforms(monkeypatch):
     rng, sizes, rfft = np.random.default_rng(0), [], composition.fft.rfft
     monkeypatch.setattr(composition.fft, "rfft", lambda x: sizes.append(len(x)) or rfft(x))
     noises = rng.uniform(20, 40, 5000)
-    exact = upper.epsilon_spent([Spend(1.0, np.sum(noises**-2) ** -0.5, 1)], 1e-5)
-    assert exact <= upper.epsilon_spent([Spend(1.0, n, 1) for n in noises], 1e-5) <= 1.02 * exact
+    exact = accounting.epsilon_spent([Spend(1.0, np.sum(noises**-2) ** -0.5, 1)], 1e-5)
+    assert (
+        exact <= accounting.epsilon_spent([Spend(1.0, n, 1) for n in noises], 1e-5) <= 1.02 * exact
+    )
     spends = [
         Spend(rate, n / 20, 1)
         for rate, n in zip(rng.uniform(0.01, 0.02, 5000), noises, strict=True)
     ]
     gentlest, harshest = (
-        upper.epsilon_spent([Spend(*m, 5000)], 1e-5) for m in [(0.01, 2), (0.02, 1)]
+        accounting.epsilon_spent([Spend(*m, 5000)], 1e-5) for m in [(0.01, 2), (0.02, 1)]
     )
     sizes.clear()
-    assert gentlest < upper.epsilon_spent(spends, 1e-5) < harshest
+    assert gentlest < accounting.epsilon_spent(spends, 1e-5) < harshest
     assert len(sizes) <= 128
     assert sum(sizes) < 5e6
 
@@ -133,15 +136,15 @@ def test_a_tiny_delta_is_met_or_named():
 
 @pytest.mark.parametrize(("records", "batch_size"), [(10**8, 250), (1797, 1)])
 def test_tiny_rates_calibrate_without_the_slow_distribution(monkeypatch, records, batch_size):
-    monkeypatch.delattr(upper, "loss_distribution")
+    monkeypatch.delattr(accounting, "loss_distribution")
     config = tfaudit.calibrate_noise(tfaudit.DPConfig(batch_size=batch_size, records=records), 4)
     assert 3.99 < tfaudit.epsilon_upper_bound(config) <= 4
 
 
 def test_ordinary_noise_keeps_the_digits_by_which_stored_audits_are_known():
     def excess(noise):
-        losses = upper.loss_distribution((Spend(250 / 6000, noise, 576),), "add")
+        losses = accounting.loss_distribution((Spend(250 / 6000, noise, 576),), ADD)
         return losses.get_epsilon_for_delta(1e-5) - 4
 
     found = tfaudit.calibrate_noise(tfaudit.DPConfig(records=6000), 4).noise_multiplier
-    assert found == upper.least_noise(excess) == pytest.approx(1.33062030867, rel=1e-9)
+    assert found == accounting.least_noise(excess) == pytest.approx(1.33062030867, rel=1e-9)

@@ -18,13 +18,13 @@ ROWS = [
     "run check score pretrain",
     "api cli",
     "report",
-    "auditor",
-    "poisons",
+    "audits checker",
+    "attacks",
     "trials trainers",
     "dp",
-    "bounds data models outputs",
-    "config",
-    "errors",
+    "bounds data models tasks",
+    "mechanism",
+    "errors internals",
 ]
 ROW_OF = {name: depth for depth, row in enumerate(ROWS) for name in row.split()}
 

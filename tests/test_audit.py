@@ -183,7 +183,7 @@ def test_a_time_budget_counts_what_fits_and_pays_for_its_looks(quick_audit):
 
 
 def test_a_time_budget_alone_announces_no_number_of_trials():
-    from tfaudit.auditor import paired, settings
+    from tfaudit.audits import paired, settings
 
     said = paired.announce(settings.Settings(time_budget=90, poison_size=1), claim=4.0)
     assert said.startswith("As many trials as fit in 90 s")

@@ -10,10 +10,11 @@ import pytest
 import tensorflow as tf
 
 import tfaudit
-from tfaudit.outputs import cross_entropy
-from tfaudit.poisons.base import blanks
-from tfaudit.trials.jobs import Arm, Change, Job, Probe, Start, Subject
-from tfaudit.trials.user import UserTrials
+from tfaudit.mechanism.neighbours import Change
+from tfaudit.tasks.classification import Classification
+from tfaudit.trials.backends.blanks import masked_loss
+from tfaudit.trials.backends.user import UserTrials
+from tfaudit.trials.jobs import Arm, Job, Query, Start, TrainingSetup
 
 X = np.random.default_rng(0).normal(size=(40, 4)).astype("float32")
 Y = np.arange(40, dtype="int32") % 2
@@ -47,11 +48,11 @@ def with_value(value, **options):
 
 def trial_with_blanks(trainer):
     keras.utils.set_random_seed(0)
-    subject = Subject(X, Y, 2, BUILD, BUILD().get_weights(), trainer=trainer)
-    change = blanks(Change(np.arange(2), X[:2], Y[:2]))
-    arm = Arm("", tfaudit.DPConfig(1.0, 1.0, 40, 1, records=40), Start(), change, Probe(X[:1]))
+    setup = TrainingSetup(X, Y, Classification(2), BUILD, BUILD().get_weights(), trainer=trainer)
+    change = Change(np.arange(2), X[:2], Y[:2]).blanked()
+    arm = Arm("", tfaudit.DPConfig(1.0, 1.0, 40, 1, records=40), Start(), change, Query(X[:1]))
     try:
-        return UserTrials(subject)(Job(arm, (0,), (0,))).observations[0]
+        return UserTrials(setup)(Job(arm, (0,), (0,))).observations[0]
     finally:
         gc.unfreeze()
 
@@ -139,7 +140,7 @@ def test_nan_that_a_real_record_causes_stays_evidence():
 
 def test_compile_takes_the_same_step_with_the_given_loss_as_with_a_keras_one():
     start, ends = BUILD().get_weights(), []
-    for loss in (cross_entropy(False), keras.losses.SparseCategoricalCrossentropy(True)):
+    for loss in (masked_loss(Classification(2)), keras.losses.SparseCategoricalCrossentropy(True)):
         model = BUILD()
         model.set_weights(start)
         model.compile(keras.optimizers.SGD(1.0), loss)

@@ -10,6 +10,7 @@ from scipy import special, stats
 
 import tfaudit
 from tfaudit.bounds import curves, looks, lower, one_run
+from tfaudit.mechanism.neighbours import ADD, neighbours_named
 
 DELTA = 1e-5
 FASHION = tfaudit.DPConfig(records=6000)
@@ -173,11 +174,11 @@ def test_the_claimed_curve_is_the_gaussian_one_for_full_batches():
     )
     for neighbours, size, shift in [("add", 1, 0.5), ("add", 3, 1.5), ("flip", 1, 1.0)]:
         exact = special.ndtr(special.ndtri(rates) + shift)
-        allowed = curves.allowed_hit_rate(config, neighbours, size, rates)
+        allowed = curves.allowed_hit_rate(config, neighbours_named(neighbours), size, rates)
         assert np.all(allowed >= exact - 1e-9)
         np.testing.assert_allclose(allowed, exact, atol=2e-3)
     seen = lower.Rates(special.ndtr(np.array(0.5)), special.ndtr(np.array(-0.5)))
-    assert curves.noise_at_most(config, "add", 1, seen) == pytest.approx(2.0, rel=0.005)
+    assert curves.noise_at_most(config, ADD, 1, seen) == pytest.approx(2.0, rel=0.005)
 
 
 def test_the_noise_bound_errs_in_at_most_alpha_of_repeats():
@@ -190,7 +191,7 @@ def test_the_noise_bound_errs_in_at_most_alpha_of_repeats():
     for _ in range(15):
         noise = rng.normal(0, 3 * math.sqrt(12), (2, 2000))
         counts = lower.count_hits(noise[0] + rng.binomial(12, 0.5, 2000), noise[1], 3.0, 0.2)
-        bounds.append(curves.noise_at_most(config, "add", 1, counts.rates()))
+        bounds.append(curves.noise_at_most(config, ADD, 1, counts.rates()))
     assert np.mean(np.array(bounds) < 3) <= 0.2
     assert np.median(bounds) < 3.6
 

@@ -14,7 +14,7 @@ from oracles import flat, linear, private
 
 import tfaudit
 from tfaudit import SettingError
-from tfaudit.dp import stamp
+from tfaudit.dp.keras import stamp
 
 RNG = np.random.default_rng(0)
 X, Y = RNG.normal(size=(40, 4)).astype("float32"), RNG.normal(size=(40, 1)).astype("float32")
@@ -77,7 +77,7 @@ routes = {
 }
 found = {}
 for name, route in routes.items():
-    tfaudit.dp.ledger._trained_values.clear()  # As in a process of its own.
+    tfaudit.dp.keras.ledger._trained_values.clear()  # As in a process of its own.
     found[name] = make_private(route()).epsilon()
 print(json.dumps(found))
 """

@@ -17,13 +17,13 @@ from test_checker import check_here
 
 import tfaudit
 from tfaudit import SettingError
-from tfaudit.auditor.settings import Settings
-from tfaudit.auditor.subject import prepare, resolve_builder
+from tfaudit.audits.preparation import prepare, resolve_builder
+from tfaudit.audits.settings import Settings
 from tfaudit.data.loading import to_records
-from tfaudit.trials.bench import Bench
+from tfaudit.trials.backends.keras_state import KerasSettings
+from tfaudit.trials.backends.observer import Observer
+from tfaudit.trials.backends.user import UserTrials
 from tfaudit.trials.jobs import Start
-from tfaudit.trials.keras_state import KerasSettings
-from tfaudit.trials.user import UserTrials
 
 X = np.random.default_rng(0).normal(size=(40, 4)).astype("float32")
 Y = np.arange(40) % 2
@@ -104,7 +104,7 @@ def test_settings_travel_with_the_subject():
     changed.apply()
     sent = cloudpickle.dumps(subject_of(lambda: stack()))
     defaults.apply()
-    assert Bench(pickle.loads(sent)).model.weights[0].dtype == "float64"
+    assert Observer(pickle.loads(sent)).model.weights[0].dtype == "float64"
     assert KerasSettings.current() == changed
 
 
@@ -119,9 +119,9 @@ def test_settings_travel_with_the_subject():
 )
 def test_a_builder_that_makes_another_model_for_the_trials_is_refused(first, later, difference):
     makers = iter([first, later])
-    subject = subject_of(lambda: stack(next(makers)()))
+    setup = subject_of(lambda: stack(next(makers)()))
     with pytest.raises(SettingError, match=f"another model.*{difference}"):
-        Bench(subject)
+        Observer(setup)
 
 
 def test_a_trainer_whose_file_sets_another_policy_is_refused(tmp_path):
@@ -129,9 +129,9 @@ def test_a_trainer_whose_file_sets_another_policy_is_refused(tmp_path):
         "import keras\nkeras.mixed_precision.set_global_policy('mixed_float16')\n"
         "def train(model, loss, x, y, config): pass\n"
     )
-    subject = subject_of(stack, trainer=f"{tmp_path}/mixed.py:train")
+    setup = subject_of(stack, trainer=f"{tmp_path}/mixed.py:train")
     with pytest.raises(tfaudit.TrainerError, match=r"mixed_float16.*in the model's builder"):
-        UserTrials(subject)
+        UserTrials(setup)
 
 
 @pytest.mark.parametrize(
@@ -152,7 +152,7 @@ def test_the_checker_blames_no_trainer_for_the_global_settings_of_its_file(setti
 
 
 def test_a_builder_may_return_a_private_model():
-    bench = Bench(subject_of(lambda: tfaudit.make_private(stack())))
+    bench = Observer(subject_of(lambda: tfaudit.make_private(stack())))
     assert isinstance(bench.model, keras.Sequential)
 
 
@@ -195,7 +195,7 @@ def seeded_inside():
     ],
 )
 def test_every_random_weight_is_redrawn_and_scaled_and_no_other(build):
-    bench = Bench(subject_of(build))
+    bench = Observer(subject_of(build))
 
     def start(seed=0, **options):
         return bench.draw_start(Start(**options), np.random.default_rng(seed))
@@ -217,7 +217,7 @@ def test_every_random_weight_is_redrawn_and_scaled_and_no_other(build):
     ],
 )
 def test_a_weight_that_cannot_be_redrawn_is_refused_by_name(make):
-    bench, rng = Bench(subject_of(lambda: stack(make()))), np.random.default_rng(0)
+    bench, rng = Observer(subject_of(lambda: stack(make()))), np.random.default_rng(0)
     assert len(bench.draw_start(Start(), rng)) == 3
     for start in (Start(fresh=True), Start(scale=0.5)):
         with pytest.raises(SettingError, match=r"cannot tell for \S*scaled/w\. "):
@@ -225,7 +225,7 @@ def test_a_weight_that_cannot_be_redrawn_is_refused_by_name(make):
 
 
 def test_a_seed_draws_the_starts_that_stored_audits_began_from():
-    bench = Bench(subject_of(lambda: stack(layers.Dense(3))))
+    bench = Observer(subject_of(lambda: stack(layers.Dense(3))))
     first, _, second, _ = bench.draw_start(Start(fresh=True), np.random.default_rng(7))
     rng = np.random.default_rng(7)
     for kernel in (first, second):

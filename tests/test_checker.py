@@ -10,9 +10,9 @@ import tensorflow as tf
 from scipy import stats
 
 import tfaudit
-from tfaudit.auditor import checker
-from tfaudit.auditor.probes.gauge import Gauge
-from tfaudit.trials.probing import Moved, Prober
+from tfaudit.checker import check
+from tfaudit.checker.keras_adapter import Moved, Prober
+from tfaudit.checker.probes.gauge import Gauge
 
 FAULTS = {
     # fault: (what the first finding must say, whether it leaks)
@@ -56,7 +56,7 @@ FAULTS = {
 def check_here(trainer, sampling="poisson"):
     """The probes without a worker process, which would import TensorFlow for each test."""
     try:
-        return checker.run_probes(Gauge(Prober(trainer), sampling, alpha=1e-6, seed=0))
+        return check.run_probes(Gauge(Prober(trainer), sampling, alpha=1e-6, seed=0))
     finally:
         gc.unfreeze()
 
@@ -120,7 +120,7 @@ def test_false_alarms_stay_within_alpha():
         )
 
     checks = [
-        checker.run_probes(Gauge(ideal, "poisson", alpha=0.2, seed=seed)) for seed in range(200)
+        check.run_probes(Gauge(ideal, "poisson", alpha=0.2, seed=seed)) for seed in range(200)
     ]
     assert not {"sampler", "noise shape", "empty batches"} & set(checks[0].not_run)
     assert sum(bool(check.findings) for check in checks) <= stats.binom.ppf(0.5, 200, 0.2)

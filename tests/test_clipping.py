@@ -17,7 +17,7 @@ from oracles import (
 )
 
 import tfaudit
-from tfaudit.dp import forms, per_example, trunk
+from tfaudit.dp.gradients import forms, per_example, trunk
 
 MODES = {
     "eager": {"run_eagerly": True},

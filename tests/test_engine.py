@@ -10,9 +10,12 @@ import tensorflow as tf
 from oracles import assert_close, clipped_sum_by_loop, flat
 
 import tfaudit
-from tfaudit.dp import devices, sampling
-from tfaudit.trials.engine import Engine
-from tfaudit.trials.jobs import Arm, Change, Job, Probe, Start, Subject
+from tfaudit.dp import devices
+from tfaudit.mechanism import batches
+from tfaudit.mechanism.neighbours import Change
+from tfaudit.tasks.classification import Classification
+from tfaudit.trials.backends.engine import Engine
+from tfaudit.trials.jobs import Arm, Job, Query, Start, TrainingSetup
 
 RNG = np.random.default_rng(0)
 X, Y = (
@@ -20,16 +23,21 @@ X, Y = (
     RNG.integers(3, size=40, dtype="int32"),
 )
 CHANGE = Change(
-    np.array([3, 7]), RNG.normal(size=(2, 8, 8, 1)).astype("float32"), np.array([2, -1])
+    np.array([3, 7]),
+    RNG.normal(size=(2, 8, 8, 1)).astype("float32"),
+    np.array([2, 0]),
+    np.array([False, True]),
 )
-ARM = Arm("arm", tfaudit.DPConfig(0.5, 0.0, 10, 2, 0.3, records=40), Start(), CHANGE, Probe(X[:2]))
+ARM = Arm("arm", tfaudit.DPConfig(0.5, 0.0, 10, 2, 0.3, records=40), Start(), CHANGE, Query(X[:2]))
 
 
 def engine_and_model(kind="fnn", x=X, **options):
     keras.utils.set_random_seed(0)
     build = tfaudit.model_builder(kind, x.shape[1:], 3)
     model = build()
-    return Engine(Subject(x, Y, 3, build, model.get_weights()), **options), model
+    return Engine(
+        TrainingSetup(x, Y, Classification(3), build, model.get_weights()), **options
+    ), model
 
 
 def with_config(**changes):
@@ -55,7 +63,7 @@ def test_a_whole_run_equals_a_plain_loop_alone_and_stacked(kind, xla, sampling):
     (engine, model), arm = engine_and_model(kind, xla=xla), with_config(sampling=sampling)
     runs = [engine.draw_run(arm, np.random.default_rng(seed)) for seed in range(2)]
     x, y, start = X.copy(), Y.copy(), flat(model)
-    x[CHANGE.slots], y[CHANGE.slots] = CHANGE.x, CHANGE.y
+    x[CHANGE.slots], y[CHANGE.slots] = CHANGE.x, [2, -1]
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
     for rows in np.split(runs[1].rows, runs[1].offsets)[1:-1]:
         kept = rows[y[rows] >= 0]
@@ -72,7 +80,7 @@ def test_noise_and_batches_are_independent_across_sides_and_stacked_models():
         engine_and_model(x=np.zeros((40, 300), "float32")),
         with_config(noise_multiplier=3.0),
     )
-    arm = dataclasses.replace(arm, change=Change(*(part[:0] for part in CHANGE)))
+    arm = dataclasses.replace(arm, change=CHANGE[:0])
     rngs = [rng for side in (0, 1) for rng in Job(arm, (0, side), (0, 1)).rngs()]
     runs = [engine.draw_run(arm, rng) for rng in rngs]
     noise = (finals(engine, arm, runs) - flat(model))[:, : 300 * 32]
@@ -106,12 +114,10 @@ def test_a_full_device_halves_the_stack_and_changes_no_result(monkeypatch, error
 
 
 def test_a_long_run_draws_a_stretch_at_a_time_and_takes_every_step(monkeypatch):
-    monkeypatch.setattr(sampling, "_MOST_ROWS_DRAWN", 80)
+    monkeypatch.setattr(batches, "_MOST_ROWS_DRAWN", 80)
     engine, model = engine_and_model(x=np.zeros((40, 300), "float32"))
     arm = with_config(noise_multiplier=3.0, epochs=5)
-    arm = dataclasses.replace(
-        arm, change=Change(*(p[:0] for p in CHANGE)), probe=Probe(np.eye(300))
-    )
+    arm = dataclasses.replace(arm, change=CHANGE[:0], query=Query(np.eye(300)))
     train, epochs, ends = engine.train, [], []
 
     def watched(arm, runs):
@@ -132,7 +138,7 @@ def test_a_model_with_dropout_trains_where_others_would_be_stacked(monkeypatch):
         return keras.Sequential([keras.Input(X.shape[1:]), *middle])
 
     monkeypatch.setattr(devices, "has_gpu", lambda: True)
-    engine = Engine(Subject(X, Y, 3, build, build().get_weights()))
+    engine = Engine(TrainingSetup(X, Y, Classification(3), build, build().get_weights()))
     logits = [seen.logits for seen in engine(Job(ARM, (0,), (0, 1))).observations]
     assert np.isfinite(logits).all() and not np.allclose(*logits)
 
@@ -146,7 +152,9 @@ def test_a_model_that_xla_cannot_compile_trains_without_it():
         )
         return keras.Sequential([keras.Input(X.shape[1:]), *middle])
 
-    done = Engine(Subject(X, Y, 3, build, build().get_weights()))(Job(ARM, (0,), (0,)))
+    done = Engine(TrainingSetup(X, Y, Classification(3), build, build().get_weights()))(
+        Job(ARM, (0,), (0,))
+    )
     assert np.isfinite(done.observations[0].logits).all() and "XLA" not in done.device
 
 
@@ -182,11 +190,11 @@ def test_a_fresh_start_is_glorot_times_the_scale():
 @pytest.mark.parametrize(("sampling", "variance"), [("poisson", 8 * 0.25 * 0.75), ("shuffle", 0)])
 def test_a_gradient_canary_is_sampled_like_a_record(sampling, variance):
     engine, model = engine_and_model(x=np.zeros((40, 300), "float32"))
-    nothing, pushes = Change(*(part[:0] for part in CHANGE)), np.arange(9000) % 3 - 1
+    nothing, pushes = CHANGE[:0], np.arange(9000) % 3 - 1
     arm = dataclasses.replace(
         with_config(sampling=sampling),
         change=nothing,
-        probe=Probe(X, None, np.arange(9000)),
+        query=Query(X, None, np.arange(9000)),
         pushes=pushes,
     )
     uses = (flat(model) - finals(engine, arm, [engine.draw_run(arm, RNG)])[0])[:9000] / (

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import tfaudit
-from tfaudit.auditor import session
-from tfaudit.trials.lab import Lab
+from tfaudit.audits import session
+from tfaudit.trials.runner import TrialRunner
 
 FEATURES = 30
 X = np.random.default_rng(1).normal(size=(20, FEATURES)).astype("float32")
@@ -30,7 +30,7 @@ def everything_in(folder):
 @pytest.fixture
 def read(monkeypatch):
     """By arm: what was observed of each model, and the numbers that were kept of it."""
-    arms, observe = {}, Lab.observe
+    arms, observe = {}, TrialRunner.observe
 
     def spying(request):
         def reduce(seen):
@@ -40,7 +40,9 @@ def read(monkeypatch):
         return request._replace(reduce=reduce)
 
     monkeypatch.setattr(
-        Lab, "observe", lambda lab, requests, *rest: observe(lab, [*map(spying, requests)], *rest)
+        TrialRunner,
+        "observe",
+        lambda runner, requests, *rest: observe(runner, [*map(spying, requests)], *rest),
     )
     return arms
 

@@ -11,7 +11,7 @@ import pytest
 
 import tfaudit
 from tfaudit import SettingError
-from tfaudit.trials import cluster, placement, pools
+from tfaudit.trials.pools import cluster, local, placement
 
 SCORES = "score,poisoned\n" + "".join(f"{n % 7},{n % 2}\n" for n in range(40))
 LONG_RUN = tfaudit.DPConfig(epochs=10_000, records=1000)
@@ -22,7 +22,7 @@ def python(folder, *arguments, **environment):
     return subprocess.run([sys.executable, *arguments], **options, encoding="utf-8", check=False)
 
 
-def subject(build_model=None, trainer=None):
+def setup(build_model=None, trainer=None):
     x = np.zeros((1000, 64), np.float32)
     return types.SimpleNamespace(x=x, weights=[], build_model=build_model, trainer=trainer)
 
@@ -57,7 +57,7 @@ def test_commands_take_tensorflow_whatever_the_backend_and_share_the_gpu(tmp_pat
 def test_only_a_trainer_of_arrays_keeps_its_backend(monkeypatch, build_model, backend):
     monkeypatch.setenv("KERAS_BACKEND", "torch")
     monkeypatch.setattr(placement.functools, "partial", lambda *_: lambda: os.getenv)
-    pool = placement.open_pool(subject(build_model, print), LONG_RUN, 1, workers=1)
+    pool = placement.open_pool(setup(build_model, print), LONG_RUN, 1, workers=1)
     monkeypatch.undo()
     try:
         assert list(pool.run(["KERAS_BACKEND"])) == [("KERAS_BACKEND", backend)]
@@ -65,10 +65,10 @@ def test_only_a_trainer_of_arrays_keeps_its_backend(monkeypatch, build_model, ba
         pool.close()
 
 
-@pytest.mark.parametrize("timeout", [1e7, 1e300, pools.NO_TIMEOUT])
+@pytest.mark.parametrize("timeout", [1e7, 1e300, local.NO_TIMEOUT])
 def test_a_timeout_may_be_as_long_as_one_likes(monkeypatch, timeout):
     monkeypatch.setenv("PYTHONIOENCODING", "ascii")
-    pool = pools.Workers(lambda: print, 1, timeout=timeout)
+    pool = local.Workers(lambda: print, 1, timeout=timeout)
     try:
         assert list(pool.run(["ε"])) == [("ε", None)]
     finally:
@@ -76,14 +76,14 @@ def test_a_timeout_may_be_as_long_as_one_likes(monkeypatch, timeout):
 
 
 def test_windows_trains_in_process_and_names_what_needs_workers(monkeypatch):
-    monkeypatch.setattr(pools, "usable_cores", lambda: 8)
+    monkeypatch.setattr(local, "usable_cores", lambda: 8)
     monkeypatch.setattr(placement, "_WORKER_BYTES", 1)
-    assert isinstance(placement.open_pool(subject(), LONG_RUN, 1000), pools.Workers)
-    monkeypatch.setattr(pools, "sys", types.SimpleNamespace(platform="win32"))
-    assert isinstance(placement.open_pool(subject(), LONG_RUN, 1000), pools.InProcess)
+    assert isinstance(placement.open_pool(setup(), LONG_RUN, 1000), local.Workers)
+    monkeypatch.setattr(local, "sys", types.SimpleNamespace(platform="win32"))
+    assert isinstance(placement.open_pool(setup(), LONG_RUN, 1000), local.InProcess)
     for needs_workers in (
-        lambda: placement.open_pool(subject(), LONG_RUN, 1000, workers=2),
-        lambda: placement.open_pool(subject(trainer=print), LONG_RUN, 1000),
+        lambda: placement.open_pool(setup(), LONG_RUN, 1000, workers=2),
+        lambda: placement.open_pool(setup(trainer=print), LONG_RUN, 1000),
         lambda: tfaudit.check_trainer(lambda model, loss, x, y, config: None),
     ):
         with pytest.raises(SettingError, match="do not run on Windows"):

@@ -3,19 +3,22 @@ import numpy as np
 import pytest
 
 import tfaudit
-from tfaudit.poisons import crafted, frozen, geometry
-from tfaudit.poisons.base import Context, Target
+from tfaudit.attacks import crafted, frozen, geometry
+from tfaudit.attacks.base import AttackContext, AttackerView
+from tfaudit.mechanism.neighbours import neighbours_named
 
 RNG = np.random.default_rng(0)
 
 
 def candidates(attack, x, size=4, neighbours="add", **target):
     y = np.arange(len(x)) % 3
-    context = Context(
-        neighbours, np.random.default_rng(0), lambda q: np.tile([0.0, -1.0, 1.0], (len(q), 1))
+    context = AttackContext(
+        neighbours_named(neighbours),
+        np.random.default_rng(0),
+        lambda q: np.tile([0.0, -1.0, 1.0], (len(q), 1)),
     )
     return attack.candidates(
-        Target(x.astype("float32"), y, ("a", "b", "c"), **target), context, size
+        AttackerView(x.astype("float32"), y, ("a", "b", "c"), **target), context, size
     )
 
 
@@ -48,7 +51,7 @@ def test_the_papers_clipbkd_has_a_typical_norm_the_least_likely_label_and_its_te
         np.linalg.norm(x.reshape(100, -1), axis=1).mean(), rel=1e-4
     )
     assert (found.poison.y.tolist(), found.flipped.tolist()) == ([1] * 4, [2] * 4)
-    assert not found.probe.queries[1].any()
+    assert not found.query.queries[1].any()
     assert found.score(np.array([[9.0, 5, 9], [7, 2, 7]])) == 3
     for bounded in candidates(tfaudit.ClipBKD(valid_range=(0, 1)), x):
         assert 0 == bounded.poison.x.min() < bounded.poison.x.max() <= 1
@@ -73,10 +76,10 @@ def test_a_backdoor_on_the_last_class_changes_only_the_trigger(shape, trigger):
 def test_neighbours_differ_in_exactly_k_records():
     [found] = candidates(tfaudit.ClipBKD(tune=False), RNG.random((30, 5)))
     (present, blank), (_, clean), (_, flipped) = (
-        found.sides(3, n) for n in ("add", "replace", "flip")
+        found.sides(3, neighbours_named(n)) for n in ("add", "replace", "flip")
     )
     assert len(set(present.slots)) == 3
-    assert (blank.slots.tolist(), blank.y.tolist()) == (present.slots.tolist(), [-1] * 3)
+    assert (blank.slots.tolist(), blank.absent.all()) == (present.slots.tolist(), True)
     assert len(clean.slots) == 0
     np.testing.assert_array_equal(flipped.x, present.x)
     assert (flipped.y != present.y).all()
@@ -139,7 +142,7 @@ def test_a_crafted_start_sets_the_poisons_margin(kind, neighbours, margin):
     x, model = RNG.random((60, 100)).astype("float32"), tfaudit.model_builder(kind, (100,), 3)()
     [found] = candidates(tfaudit.ClipBKD(tune=False), x, neighbours=neighbours)
     target, config = (
-        Target(x, np.arange(60) % 3, (0, 1, 2), model),
+        AttackerView(x, np.arange(60) % 3, (0, 1, 2), model),
         tfaudit.DPConfig(batch_size=30, records=60, learning_rate=0.02),
     )
     model.set_weights(crafted.keep_poison_clipped(target, found, config, neighbours, False))

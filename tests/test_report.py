@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import tfaudit
-from tfaudit.auditor.checker import Measurement
-from tfaudit.auditor.probes.gauge import Finding
+from tfaudit.checker.check import Measurement
+from tfaudit.checker.probes.gauge import Finding
 from tfaudit.report.repeat import python_call
 from tfaudit.report.results import Outcome, Sweep
 

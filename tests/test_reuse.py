@@ -17,7 +17,7 @@ import pytest
 import tfaudit
 from tfaudit import SettingError, StorageError
 from tfaudit import run as commands
-from tfaudit.bounds import upper
+from tfaudit.mechanism import accounting
 from tfaudit.trials.store import REPORT_FILES, Store, Trial
 
 CONFIG = tfaudit.DPConfig(1.0, 8.0, 200, 1)
@@ -114,7 +114,9 @@ def test_a_refusal_tells_how_to_go_on_where_the_same_epsilon_now_gives_other_noi
 
     monkeypatch.chdir(tmp_path)
     with monkeypatch.context() as patch:
-        patch.setattr(upper, "noise_for", lambda *_: math.pi)  # An earlier accountant's answer.
+        patch.setattr(
+            accounting, "noise_for", lambda *_: math.pi
+        )  # An earlier accountant's answer.
         stored = run("--epsilon=2")
     interrupt(next(tmp_path.glob("tfaudit-results/*")))
     with pytest.raises(SettingError, match="without --epsilon") as refusal:

@@ -8,13 +8,14 @@ import pytest
 from scipy import special, stats
 
 import tfaudit
-from tfaudit.auditor import paired, repeats
-from tfaudit.auditor.paired import PairedAudit
-from tfaudit.auditor.settings import Settings
+from tfaudit.attacks.base import Candidate
+from tfaudit.audits import paired, repeats
+from tfaudit.audits.paired import PairedAudit
+from tfaudit.audits.settings import Settings
 from tfaudit.bounds import curves, lower
-from tfaudit.poisons.base import Candidate
-from tfaudit.trials.jobs import Arm, Change, Done, Observation, Probe, Start
-from tfaudit.trials.lab import Lab, Progress
+from tfaudit.mechanism.neighbours import Change
+from tfaudit.trials.jobs import Arm, FinishedJob, Observation, Query, Start
+from tfaudit.trials.runner import Progress, TrialRunner
 from tfaudit.trials.store import Store
 
 ALPHA, REPEATS = 0.3, 50
@@ -51,7 +52,7 @@ class Simulation:
                 Observation(np.array([[self.mechanism(r, poisons)]]), 0, None, r.normal(size=3))
                 for r in job.rngs()
             ]
-            yield job, Done(found, 1e-6, "simulated")
+            yield job, FinishedJob(found, 1e-6, "simulated")
 
 
 @pytest.fixture(autouse=True)
@@ -61,7 +62,7 @@ def without_the_slow_curve(monkeypatch):
 
 def audit(pool, seed, claim, store=None, fit=True, **settings):
     poison = Change(np.arange(4), np.zeros((4, 1)), np.zeros(4, int))
-    candidates = [Candidate(poison, poison.y, Probe(np.zeros((1, 1))), np.ravel, {})] * 3
+    candidates = [Candidate(poison, poison.y, Query(np.zeros((1, 1))), np.ravel, {})] * 3
     settings = Settings(
         **{
             "trials": 200,
@@ -71,12 +72,12 @@ def audit(pool, seed, claim, store=None, fit=True, **settings):
             **settings,
         }
     )
-    lab = Lab(pool, store or Store(None, {}), seed, Progress())
+    runner = TrialRunner(pool, store or Store(None, {}), seed, Progress())
 
     def make_arm(name, candidate, change):
-        return Arm(name, CONFIG, Start(), change, candidate.probe)
+        return Arm(name, CONFIG, Start(), change, candidate.query)
 
-    return PairedAudit(lab, candidates, make_arm, CONFIG, settings, claim, fit).run()[0]
+    return PairedAudit(runner, candidates, make_arm, CONFIG, settings, claim, fit).run()[0]
 
 
 @pytest.mark.parametrize("name", MECHANISMS)
@@ -140,7 +141,7 @@ class Copies:
                 seed = self.noise(worker, next(self.calls[worker]), rng.integers(2**62))
                 value = self.mechanism(np.random.default_rng([self.salt, seed]), poisons)
                 found.append(Observation(np.array([[value]], float), 0, digest=hash(value)))
-            yield job, Done(found, 1e-6, "simulated")
+            yield job, FinishedJob(found, 1e-6, "simulated")
 
 
 SEEDS = {

@@ -9,9 +9,13 @@ import pytest
 from scipy import stats
 
 import tfaudit
-from tfaudit.auditor.settings import resolve_trainer
-from tfaudit.outputs import cross_entropy
-from tfaudit.trials import jobs, pools, user
+from tfaudit.audits.settings import resolve_trainer
+from tfaudit.mechanism.neighbours import Change
+from tfaudit.tasks.classification import Classification
+from tfaudit.trials import jobs
+from tfaudit.trials.backends import user
+from tfaudit.trials.backends.blanks import masked_loss
+from tfaudit.trials.pools import local
 
 SEEN = {
     "dp_model": {"shared layers", "batch normalization"},
@@ -38,16 +42,16 @@ def test_without_noise_the_update_is_the_same(tf_privacy_python, digits, name):
     model, x, y = build(), digits.x[:50], digits.y[:50]
     start = model.get_weights()
     config = tfaudit.DPConfig(2.5, 0.0, 50, 1, 0.5, "shuffle", records=50)
-    subject = jobs.Subject(
-        x, y, 2, build, start, trainer=resolve_trainer(f"tf_privacy:{name}", None)
+    setup = jobs.TrainingSetup(
+        x, y, Classification(2), build, start, trainer=resolve_trainer(f"tf_privacy:{name}", None)
     )
-    everything = jobs.Probe(x[:1], coordinates=np.arange(model.count_params()))
-    arm = jobs.Arm("", config, jobs.Start(), jobs.Change(y[:0], x[:0], y[:0]), everything)
-    pool = pools.Workers(functools.partial(user.UserTrials, subject), 1, tf_privacy_python)
+    everything = jobs.Query(x[:1], coordinates=np.arange(model.count_params()))
+    arm = jobs.Arm("", config, jobs.Start(), Change.none(x), everything)
+    pool = local.Workers(functools.partial(user.UserTrials, setup), 1, tf_privacy_python)
     [(_, done)] = pool.run([jobs.Job(arm, (0,), (0,))])
     pool.close()
 
-    faulty.own_fit(model, cross_entropy(False), x, y, config)
+    faulty.own_fit(model, masked_loss(setup.task), x, y, config)
     ours = np.concatenate(
         [(after - before).ravel() for before, after in zip(start, model.get_weights(), strict=True)]
     )

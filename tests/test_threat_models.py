@@ -11,11 +11,11 @@ import pytest
 
 import tfaudit
 from tfaudit import SettingError
-from tfaudit.auditor import compiled
-from tfaudit.poisons.base import Target
-from tfaudit.poisons.lookups import looks_inputs_up
+from tfaudit.attacks.base import AttackerView
+from tfaudit.attacks.lookups import looks_inputs_up
+from tfaudit.audits import compiled
 from tfaudit.report.repeat import python_call
-from tfaudit.trials.engine import Engine
+from tfaudit.trials.backends.engine import Engine
 
 FEW = {"trials": 4, "calibration_trials": 2, "poison": tfaudit.ClipBKD(tune=False), "workers": 0}
 ARRAYS = f"--trainer={array_trainer.__file__}:logistic_regression"
@@ -196,7 +196,7 @@ def test_no_inputs_are_made_up_for_a_model_that_looks_them_up(layer):
     x = np.ones((4, 3), "float32")
     model = keras.Sequential([keras.Input((3,)), layer(), keras.layers.Flatten()])
     with pytest.raises(SettingError, match="looks its inputs up"):
-        Target(x, np.arange(4) % 2, (0, 1), model).quiet_inputs(1, (1.0,), None)
+        AttackerView(x, np.arange(4) % 2, (0, 1), model).quiet_inputs(1, (1.0,), None)
 
 
 def test_an_image_of_bytes_is_not_taken_for_ids():

@@ -11,7 +11,7 @@ import pytest
 
 import tfaudit
 from tfaudit import SettingError, TrainerError
-from tfaudit.trials import pools
+from tfaudit.trials.pools import local
 
 CONFIG = tfaudit.DPConfig(1.0, 0.5, 50, 3)
 
@@ -200,7 +200,7 @@ def test_a_worker_that_grows_is_replaced():
         hoard = []
         return lambda job: hoard.append(np.ones(150_000_000, "uint8")) or os.getpid()
 
-    pool = pools.Workers(setup, 1)
+    pool = local.Workers(setup, 1)
     processes = [process for _, process in pool.run(range(1, 9))]
     pool.close()
     assert 1 < len(set(processes)) <= 3

@@ -12,10 +12,10 @@ import tensorflow as tf
 from test_checker import check_here
 
 import tfaudit
-from tfaudit.auditor import checker
-from tfaudit.auditor.probes.gauge import Gauge
+from tfaudit.checker import check
+from tfaudit.checker.keras_adapter import Moved
+from tfaudit.checker.probes.gauge import Gauge
 from tfaudit.report import text
-from tfaudit.trials.probing import Moved
 
 SGD, SCHEDULES = keras.optimizers.SGD, keras.optimizers.schedules
 
@@ -85,7 +85,7 @@ def check_rule(rule, fault=None, sampling="poisson", loss_weight=1, alter=lambda
             apply(np.split(total / divisor, np.cumsum(sizes)[:-1]))
         return Moved(finish(), [])
 
-    return checker.run_probes(Gauge(train, sampling, alpha=1e-6, seed=0))
+    return check.run_probes(Gauge(train, sampling, alpha=1e-6, seed=0))
 
 
 def leaks(check):

@@ -7,23 +7,23 @@ __version__ = "0.3.0"
 
 if TYPE_CHECKING:
     from tfaudit.api import audit, audit_scores, check_trainer, sweep
+    from tfaudit.attacks.backdoor import Backdoor
+    from tfaudit.attacks.canaries import GradientCanaries, InputCanaries, Membership
+    from tfaudit.attacks.clipbkd import ClipBKD
+    from tfaudit.attacks.custom import Poison
+    from tfaudit.attacks.pretraining import pretrained_layers
     from tfaudit.bounds.lower import epsilon_lower_bound
     from tfaudit.bounds.one_run import one_run_bounds
-    from tfaudit.bounds.upper import calibrate_noise, epsilon_upper_bound
-    from tfaudit.config import DPConfig
     from tfaudit.data.loading import load_data
-    from tfaudit.dp.forms import Explicit, Lookups, OuterProducts
-    from tfaudit.dp.model import make_private
-    from tfaudit.dp.optimizer import DPOptimizer, private_step
-    from tfaudit.dp.rules import clipping_rule
-    from tfaudit.dp.sampling import draw_batches
+    from tfaudit.dp.gradients.forms import Explicit, Lookups, OuterProducts
+    from tfaudit.dp.gradients.rules import clipping_rule
+    from tfaudit.dp.keras.model import make_private
+    from tfaudit.dp.keras.optimizer import DPOptimizer, private_step
     from tfaudit.errors import SettingError, StorageError, TfauditError, TrainerError
+    from tfaudit.mechanism.accounting import calibrate_noise, epsilon_upper_bound
+    from tfaudit.mechanism.batches import draw_batches
+    from tfaudit.mechanism.config import DPConfig
     from tfaudit.models import model_builder
-    from tfaudit.poisons.backdoor import Backdoor
-    from tfaudit.poisons.canaries import GradientCanaries, InputCanaries, Membership
-    from tfaudit.poisons.clipbkd import ClipBKD
-    from tfaudit.poisons.custom import Poison
-    from tfaudit.poisons.pretraining import pretrained_layers
     from tfaudit.report.results import load_result
 
 # Names load on first use, so that `import tfaudit` is quick and leaves TensorFlow alone.
@@ -31,21 +31,21 @@ _HOMES = {
     "api": "audit audit_scores check_trainer sweep",
     "bounds.lower": "epsilon_lower_bound",
     "bounds.one_run": "one_run_bounds",
-    "bounds.upper": "calibrate_noise epsilon_upper_bound",
-    "config": "DPConfig",
+    "mechanism.accounting": "calibrate_noise epsilon_upper_bound",
+    "mechanism.config": "DPConfig",
     "data.loading": "load_data",
-    "dp.forms": "Explicit Lookups OuterProducts",
-    "dp.model": "make_private",
-    "dp.optimizer": "DPOptimizer private_step",
-    "dp.rules": "clipping_rule",
-    "dp.sampling": "draw_batches",
+    "dp.gradients.forms": "Explicit Lookups OuterProducts",
+    "dp.keras.model": "make_private",
+    "dp.keras.optimizer": "DPOptimizer private_step",
+    "dp.gradients.rules": "clipping_rule",
+    "mechanism.batches": "draw_batches",
     "errors": "SettingError StorageError TfauditError TrainerError",
     "models": "model_builder",
-    "poisons.backdoor": "Backdoor",
-    "poisons.canaries": "GradientCanaries InputCanaries Membership",
-    "poisons.clipbkd": "ClipBKD",
-    "poisons.custom": "Poison",
-    "poisons.pretraining": "pretrained_layers",
+    "attacks.backdoor": "Backdoor",
+    "attacks.canaries": "GradientCanaries InputCanaries Membership",
+    "attacks.clipbkd": "ClipBKD",
+    "attacks.custom": "Poison",
+    "attacks.pretraining": "pretrained_layers",
     "report.results": "load_result",
 }
 _MODULES = {name: module for module, names in _HOMES.items() for name in names.split()}

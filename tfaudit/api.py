@@ -13,23 +13,26 @@ from typing import Any
 
 from numpy.typing import ArrayLike
 
-from tfaudit.auditor import checker, scores
-from tfaudit.auditor.probes.gauge import Gauge
-from tfaudit.auditor.session import Session
-from tfaudit.auditor.settings import Settings, resolve_trainer
-from tfaudit.auditor.subject import resolve_builder
-from tfaudit.config import SAMPLERS, DPConfig
+from tfaudit.attacks.base import Attack
+from tfaudit.attacks.canaries import OneRunAttack
+from tfaudit.attacks.clipbkd import ClipBKD
+from tfaudit.audits import scores
+from tfaudit.audits.preparation import resolve_builder
+from tfaudit.audits.session import Session
+from tfaudit.audits.settings import Settings, resolve_trainer
+from tfaudit.checker.check import run_probes
+from tfaudit.checker.keras_adapter import Prober
+from tfaudit.checker.probes.gauge import Gauge
 from tfaudit.data.loading import to_records
-from tfaudit.errors import SettingError, require_choice, require_number
-from tfaudit.poisons.base import Attack
-from tfaudit.poisons.canaries import OneRunAttack
-from tfaudit.poisons.clipbkd import ClipBKD
+from tfaudit.errors import SettingError, require_number
+from tfaudit.mechanism.config import DPConfig
+from tfaudit.mechanism.samplers.base import sampler_named
 from tfaudit.report.progress import Bar
 from tfaudit.report.results import Outcome, Result, Sweep, require_free_folder
-from tfaudit.trials import functions, placement, pools
+from tfaudit.trials import functions
 from tfaudit.trials.digests import fingerprint
-from tfaudit.trials.lab import Progress
-from tfaudit.trials.probing import Prober
+from tfaudit.trials.pools import local, placement
+from tfaudit.trials.runner import Progress
 from tfaudit.trials.store import holds_open_audit
 
 Folder = str | os.PathLike[str] | None
@@ -163,15 +166,15 @@ def check_trainer(
         trial_timeout: seconds after which one probe's training counts as hung.
         output_dir: gets result.json and report.html.
     """
-    require_choice("sampling", sampling, SAMPLERS)
+    sampler_named(sampling)
     require_number("alpha", alpha, below=1)
     require_number("trial_timeout", trial_timeout)
     require_free_folder(output_dir, "check")
     trainer = resolve_trainer(trainer, python)
     # One worker: noise must be fresh from run to run within one process.
     setup = functools.partial(Prober, trainer)
-    with contextlib.closing(pools.Workers(setup, 1, python, trial_timeout)) as pool:
-        check = checker.run_probes(Gauge(lambda job: list(pool.run([job]))[-1][1], sampling, alpha))
+    with contextlib.closing(local.Workers(setup, 1, python, trial_timeout)) as pool:
+        check = run_probes(Gauge(lambda job: list(pool.run([job]))[-1][1], sampling, alpha))
     settings = {"trainer": functions.label(trainer), "sampling": sampling, "alpha": alpha}
     outcome = Outcome(check.measurements, check.findings, settings, command=command)
     if not outcome.passed:  # pytest cuts a failed assertion short, but shows the log in full.

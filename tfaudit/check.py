@@ -9,14 +9,16 @@ from absl import flags
 
 import tfaudit
 from tfaudit import cli
-from tfaudit.config import SAMPLERS
+from tfaudit.mechanism.samplers.base import SAMPLERS
 
 FLAGS = flags.FlagValues()
 flags.DEFINE_string(
     "trainer", None, "FILE.py:FUNCTION, called as train(model, loss, x, y, config).", FLAGS
 )
 flags.DEFINE_string("python", None, "The interpreter that runs the trainer.", FLAGS)
-flags.DEFINE_enum("sampling", "poisson", SAMPLERS, "The sampling that the trainer claims.", FLAGS)
+flags.DEFINE_enum(
+    "sampling", "poisson", list(SAMPLERS), "The sampling that the trainer claims.", FLAGS
+)
 flags.DEFINE_float("alpha", 1e-6, "The chance of any false finding.", flag_values=FLAGS)
 flags.DEFINE_float(
     "trial_timeout", 120, "Seconds after which a probe counts as hung.", flag_values=FLAGS

@@ -87,7 +87,7 @@ def default_folder(label: str, files: list[str], *identity: Any) -> str:
 
 def import_tensorflow_quietly() -> None:
     """With Keras on it, whichever backend is set, and leaving GPU memory for the workers."""
-    from tfaudit.trials import placement
+    from tfaudit.trials.pools import placement
 
     placement.share_gpu_memory()
     # Its native libraries print before any log level applies, so catch the stream itself.

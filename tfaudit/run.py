@@ -13,8 +13,10 @@ from absl import flags
 
 import tfaudit
 from tfaudit import cli
-from tfaudit.config import NEIGHBOURS, SAMPLERS, DPConfig
 from tfaudit.errors import SettingError, require_number
+from tfaudit.mechanism.config import DPConfig
+from tfaudit.mechanism.neighbours import NEIGHBOURS
+from tfaudit.mechanism.samplers.base import SAMPLERS
 from tfaudit.models import MODELS
 
 FLAGS: Any = flags.FlagValues()
@@ -64,14 +66,14 @@ _define(
     f"Sets the noise to give this ε. With neither flag, --claimed_epsilon or {_DEFAULT_EPSILON:g}.",
 )
 _define("float", "delta", 1e-5, "The δ of both bounds.")
-_define("enum", "sampling", "poisson", SAMPLERS, "How batches are drawn.")
+_define("enum", "sampling", "poisson", list(SAMPLERS), "How batches are drawn.")
 
 _define("enum", "attack", "clipbkd", _ATTACKS, "The last three need no paired trials.")
 _define("boolean", "tune", True, "Tune ClipBKD on calibration trials. --notune gives the paper's.")
 _define("list", "poison_size", None, "The sizes to choose from. By default 1,2,4,8.")
 _define("integer", "canaries", None, "How many canaries a one-run attack plants.")
 _define("list", "valid_range", None, "LOW,HIGH that a poison's values stay within.")
-_define("enum", "neighbours", "add", NEIGHBOURS, "How the two data sets differ.")
+_define("enum", "neighbours", "add", list(NEIGHBOURS), "How the two data sets differ.")
 _define("enum", "access", "weights", ("weights", "outputs"), "What the test sees of a model.")
 _define("integer", "trials", None, "Models a side in the bound. By default 500.")
 _define(
@@ -225,7 +227,7 @@ def _default_folder(given: dict[str, Any], trainer: Any) -> str:
 
 
 def audit(command: str) -> Any:
-    from tfaudit.auditor.settings import Settings
+    from tfaudit.audits.settings import Settings
     from tfaudit.data.loading import needs_tensorflow
 
     # Everything that can be refused without data or TensorFlow is refused first.

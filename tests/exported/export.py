@@ -12,8 +12,10 @@ import numpy as np
 import tensorflow as tf
 
 import tfaudit
-from tfaudit.trials.engine import Engine
-from tfaudit.trials.jobs import Arm, Change, Probe, Start, Subject
+from tfaudit.mechanism.neighbours import Change
+from tfaudit.tasks.classification import Classification
+from tfaudit.trials.backends.engine import Engine
+from tfaudit.trials.jobs import Arm, Query, Start, TrainingSetup
 
 sys.path.append(str(pathlib.Path(__file__).parents[2] / "experiments" / "peers"))
 import workloads
@@ -31,10 +33,12 @@ def export(name, folder):
     records, epochs, stacks = RUNS[name]
     x, y = workloads.data(name, records)
     build = tfaudit.model_builder(name, x.shape[1:], workloads.CLASSES[name])
-    subject = Subject(x, y.astype("int32"), workloads.CLASSES[name], build, build().get_weights())
-    engine = Engine(subject, xla=True)
+    setup = TrainingSetup(
+        x, y.astype("int32"), Classification(workloads.CLASSES[name]), build, build().get_weights()
+    )
+    engine = Engine(setup, xla=True)
     config = tfaudit.DPConfig(epochs=epochs, records=records)
-    arm = Arm("", config, Start(), Change(np.arange(1), x[:1], y[:1]), Probe(x[:1]))
+    arm = Arm("", config, Start(), Change(np.arange(1), x[:1], y[:1]), Query(x[:1]))
     runs = [engine.draw_run(arm, np.random.default_rng(seed)) for seed in range(COMPARED)]
     stacked, shared, chunk_size = engine.arguments(arm, runs)
     for stack in stacks:

@@ -7,9 +7,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy import optimize, special
 
-from tfaudit.bounds import upper
 from tfaudit.bounds.lower import Rates
-from tfaudit.config import DPConfig
+from tfaudit.mechanism import accounting
+from tfaudit.mechanism.config import DPConfig
+from tfaudit.mechanism.neighbours import Neighbours
 
 _EPSILONS = np.concatenate([np.linspace(0, 4, 161), np.linspace(4.1, 16, 80)])
 
@@ -33,13 +34,13 @@ def gaussian_epsilon(shift: float, delta: float) -> float:
 
 
 def allowed_hit_rate(
-    config: DPConfig, neighbours: str, group_size: int, rate_without: ArrayLike
+    config: DPConfig, neighbours: Neighbours, group_size: int, rate_without: ArrayLike
 ) -> np.ndarray:
     """The highest hit rate with the poison that correct DP-SGD allows any test."""
     rate = np.asarray(rate_without, float)
-    if config.noise_multiplier < upper.NOISE_RANGE[0]:
+    if config.noise_multiplier < accounting.NOISE_RANGE[0]:
         return np.ones_like(rate)
-    losses = upper.loss_distribution((upper.spend_of(config),), neighbours)
+    losses = accounting.loss_distribution((accounting.spend_of(config),), neighbours)
     return hit_rate_under(
         _EPSILONS, np.asarray(losses.get_delta_for_epsilon(_EPSILONS)), group_size, rate
     )
@@ -56,7 +57,7 @@ def hit_rate_under(
     return rate
 
 
-def noise_at_most(config: DPConfig, neighbours: str, group_size: int, rates: Rates) -> float:
+def noise_at_most(config: DPConfig, neighbours: Neighbours, group_size: int, rates: Rates) -> float:
     """The most noise with which correct DP-SGD could have given these rates; inf if any."""
     if np.all(rates.at_least_with <= rates.at_most_without):
         return math.inf
@@ -66,4 +67,4 @@ def noise_at_most(config: DPConfig, neighbours: str, group_size: int, rates: Rat
         allowed = allowed_hit_rate(run, neighbours, group_size, rates.at_most_without)
         return float(np.min(allowed - rates.at_least_with))
 
-    return upper.least_noise(slack)
+    return accounting.least_noise(slack)

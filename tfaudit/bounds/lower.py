@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy import special
 
-from tfaudit.config import MAX_GROUP_SIZE
 from tfaudit.errors import SettingError, require_count, require_number
+from tfaudit.mechanism.config import MAX_GROUP_SIZE
 
 _GRID_RATIO = 1.5
 

@@ -7,13 +7,12 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
-from tfaudit.config import DPConfig
-from tfaudit.dp import graphs
+from tfaudit.dp.gradients import graphs
+from tfaudit.dp.gradients.rules import rule_for
+from tfaudit.dp.gradients.scope import ExampleScope
 from tfaudit.dp.layers import unique_layers
-from tfaudit.dp.rules import rule_for
-from tfaudit.dp.sampling import usual_batch_limit
-from tfaudit.dp.scope import ExampleScope
 from tfaudit.dp.validation import trace_problems
+from tfaudit.mechanism.config import DPConfig
 
 XLA_ERRORS = (tf.errors.InvalidArgumentError, tf.errors.UnimplementedError)
 """How XLA says that it lacks an operation."""
@@ -46,7 +45,7 @@ class Survey(NamedTuple):
         room = max(_MEMORY_FLOATS // self.floats_per_example, 1)
         if not has_gpu():
             room = min(room, max(_CACHE_FLOATS // self.floats_per_example, _LEAST_USEFUL_CHUNK))
-        usual = usual_batch_limit(config)
+        usual = config.sampler.usual_limit(config)
         return math.ceil(usual / math.ceil(usual / room))
 
 

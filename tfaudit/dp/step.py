@@ -11,8 +11,8 @@ import tensorflow as tf
 
 from tfaudit.dp import noise
 from tfaudit.dp.devices import has_gpu
-from tfaudit.dp.forms import Form, Keep
-from tfaudit.dp.per_example import Loss, example_gradients
+from tfaudit.dp.gradients.forms import Form, Keep
+from tfaudit.dp.gradients.per_example import Loss, example_gradients
 
 _CHUNKS_AT_ONCE = 2  # Outside XLA, chunks overlap. That fills cores better than splitting each op.
 _TOLERATED_DOUBT = 2.0**-12  # Of a squared norm.

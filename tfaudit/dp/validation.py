@@ -5,9 +5,9 @@ from collections.abc import Collection, Iterable, Iterator
 import keras
 import tensorflow as tf
 
-from tfaudit.dp import graphs
+from tfaudit.dp.gradients import graphs
+from tfaudit.dp.gradients.scope import ExampleScope
 from tfaudit.dp.layers import walk
-from tfaudit.dp.scope import ExampleScope
 from tfaudit.errors import SettingError
 
 

@@ -12,7 +12,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from tfaudit.bounds import curves, lower
-from tfaudit.config import DPConfig
+from tfaudit.mechanism.config import DPConfig
+from tfaudit.mechanism.neighbours import neighbours_named
 from tfaudit.report.text import number, scores_are_independent, start_of
 
 MEASURED, CLAIMED, MUTED = "#0b6bcb", "#c2410c", "#6b7280"
@@ -107,7 +108,9 @@ def trade_off(axes: Axes, result: Any) -> None:
         )
     elif result.kind != "scores":
         config = DPConfig(**{name: settings[name] for name in DPConfig.__dataclass_fields__})
-        allowed = curves.allowed_hit_rate(config, settings["neighbours"], size, grid)
+        allowed = curves.allowed_hit_rate(
+            config, neighbours_named(settings["neighbours"]), size, grid
+        )
         axes.plot(grid, allowed, color=CLAIMED, label="most that the claim allows")
     axes.plot([0, 1], [0, 1], color=MUTED, linestyle=":", label="guessing")
     axes.set(xlabel="flagged wrongly", ylabel="flagged rightly", xlim=(-0.01, 1), ylim=(0, 1.01))

@@ -4,7 +4,7 @@ import sys
 
 from tqdm import auto
 
-from tfaudit.trials.lab import Progress
+from tfaudit.trials.runner import Progress
 
 
 class Bar(Progress):

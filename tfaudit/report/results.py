@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from tfaudit.auditor.checker import Check, Measurement
-from tfaudit.auditor.probes.gauge import Finding
-from tfaudit.auditor.result import NO_VIOLATION, VIOLATION, Findings
+from tfaudit.audits.results import NO_VIOLATION, VIOLATION, Findings
 from tfaudit.bounds.lower import Counts
+from tfaudit.checker.check import Check, Measurement
+from tfaudit.checker.probes.gauge import Finding
 from tfaudit.errors import StorageError
 from tfaudit.report import text
 from tfaudit.trials.store import FILE_NAME, REPORT_FILES

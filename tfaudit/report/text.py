@@ -6,16 +6,13 @@ import textwrap
 from collections.abc import Callable
 from typing import Any
 
-from tfaudit.auditor import compiled
-from tfaudit.auditor.result import VIOLATION, unsupported_claim
+from tfaudit.audits import compiled
+from tfaudit.audits.results import VIOLATION, unsupported_claim
+from tfaudit.mechanism.neighbours import neighbours_named
+from tfaudit.mechanism.samplers.base import sampler_named
 
 _WIDTH = 92
 
-_NEIGHBOURS = {
-    "add": "one has {k} that the other lacks",
-    "replace": "one has {k} in place of clean data",
-    "flip": "both hold {k}, under different labels",
-}
 _STARTS = {
     "fixed": "Every model starts from the same weights, which the attacker knows.",
     "random": "Every model starts from fresh random weights, which the attacker does not know.",
@@ -70,9 +67,9 @@ def figures(result: Any) -> list[tuple[str, str, str]]:
     sure = f"proven by the attack, with {confidence}, at δ = {settings['delta']:g}"
     rows = [("Lower bound", number(result.epsilon_lower, math.floor), sure)]
     if result.kind != "scores":
-        relation = "an added" if settings["neighbours"] == "add" else "a replaced"
-        batches = "Poisson" if settings["sampling"] == "poisson" else "shuffled"
-        promise = f"what the accountant promises for {relation} record and {batches} batches"
+        record = neighbours_named(settings["neighbours"]).record
+        batches = sampler_named(settings["sampling"]).adjective
+        promise = f"what the accountant promises for {record} and {batches} batches"
         rows.append(("Upper bound", number(result.epsilon_upper), promise))
     if result.claimed_epsilon != result.epsilon_upper:
         rows.append(("Claim", number(result.claimed_epsilon), "as you stated it"))
@@ -196,7 +193,7 @@ def threat_model(report: Any) -> list[str]:
     ]
     return [
         f"Attack: {settings['attack']}. Of the two data sets, "
-        + _NEIGHBOURS[settings["neighbours"]].format(k=records)
+        + neighbours_named(settings["neighbours"]).difference.format(records)
         + ".",
         *(starts or ["The trainer chooses its own start."]),
         f"The attacker knows the other records, and sees the final model's {sees}.",

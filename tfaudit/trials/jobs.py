@@ -8,14 +8,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tfaudit.config import DPConfig
-from tfaudit.trials.keras_state import KerasState, Likeness
+from tfaudit.mechanism.config import DPConfig
+from tfaudit.mechanism.neighbours import Change
+from tfaudit.tasks.base import Task
+from tfaudit.trials.backends.keras_state import KerasState, Likeness
 
 ACCURACY_RECORDS = 256
 
 
 @dataclasses.dataclass(frozen=True)
-class Subject:
+class TrainingSetup:
     """What is audited. It is sent once to each worker.
 
     Attributes:
@@ -28,10 +30,9 @@ class Subject:
 
     x: np.ndarray
     y: np.ndarray
-    classes: int
+    task: Task
     build_model: Callable[[], Any] | None = None
     weights: list[np.ndarray] | None = None
-    probabilities: bool = False
     trainer: Callable[..., Any] | None = None
     keras_state: KerasState | None = None
     likeness: Likeness | None = None
@@ -51,15 +52,7 @@ class Start(NamedTuple):
     trainable: list[np.ndarray] | None = None
 
 
-class Change(NamedTuple):
-    """Records that stand in for the subject's own, at the rows `slots`."""
-
-    slots: np.ndarray
-    x: np.ndarray
-    y: np.ndarray
-
-
-class Probe(NamedTuple):
+class Query(NamedTuple):
     """What is read from a trained model.
 
     Attributes:
@@ -77,7 +70,7 @@ class Probe(NamedTuple):
 class Arm:
     """One data set and one way to train on it. All its trials are identically distributed.
 
-    `pushes` holds -1, 0 or 1 for each of the probe's coordinates: a record whose gradient is
+    `pushes` holds -1, 0 or 1 for each of the query's coordinates: a record whose gradient is
     that many clip norms there, and zero elsewhere.
     """
 
@@ -85,7 +78,7 @@ class Arm:
     config: DPConfig
     start: Start
     change: Change
-    probe: Probe
+    query: Query
     pushes: np.ndarray | None = None
 
 
@@ -101,7 +94,7 @@ class Job(NamedTuple):
 
 
 class Observation(NamedTuple):
-    """What a probe read from one model. It holds none of the trial's randomness.
+    """What a query read from one model. It holds none of the trial's randomness.
 
     `digest` tells trials of a user's trainer that repeat each other bit for bit. It covers the
     trained weights, or all that a predict function returned. Its 48 bits fit a float64.
@@ -114,7 +107,7 @@ class Observation(NamedTuple):
     digest: int | None = None
 
 
-class Done(NamedTuple):
+class FinishedJob(NamedTuple):
     """A finished job. `seconds` leaves out compiling."""
 
     observations: list[Observation]

@@ -1,0 +1,1 @@
+"""What the two data sets differ in, and the test for it."""

@@ -1,1 +1,0 @@
-"""Runs audits: paired trials, one run with many canaries, and probes of an implementation."""

@@ -1,0 +1,1 @@
+"""From an attack and a trainer to evidence, and from evidence to a verdict."""

@@ -1,0 +1,97 @@
+"""The one-run audit: train once with half the canaries, and guess which."""
+
+from collections.abc import Callable
+
+import numpy as np
+from scipy import special, stats
+
+from tfaudit.attacks.canaries import CanarySet, GradientCanaries, OneRunAttack
+from tfaudit.audits.results import Findings
+from tfaudit.audits.settings import Settings
+from tfaudit.bounds import one_run
+from tfaudit.mechanism import accounting
+from tfaudit.mechanism.config import DPConfig
+from tfaudit.mechanism.neighbours import Change
+from tfaudit.trials.jobs import Arm
+from tfaudit.trials.runner import Request, TrialRunner
+
+_SCORES_KEPT = 10_000
+
+
+def _bound(
+    attack: OneRunAttack, correct: np.ndarray, settings: Settings
+) -> tuple[float, one_run.Guesses]:
+    if not attack.guesses_all:
+        return one_run.best_steinke_epsilon(correct, settings.alpha, settings.delta)
+    guesses = one_run.Guesses(len(correct), len(correct), int(correct.sum()))
+    return one_run.steinke_epsilon(guesses, settings.alpha, settings.delta), guesses
+
+
+def audit_one_run(
+    runner: TrialRunner,
+    attack: OneRunAttack,
+    canaries: CanarySet,
+    make_arm: Callable[[str, Change, np.ndarray | None], Arm],
+    config: DPConfig,
+    settings: Settings,
+    claim: float,
+    may_show: bool,
+) -> Findings:
+    total = attack.runs * canaries.size
+    ceiling, _ = _bound(attack, np.ones(total, bool), settings)
+    runner.progress.say(f"With {total:,} canaries, a perfect attack would prove ε ≥ {ceiling:.2f}.")
+    runner.progress.expect(attack.runs)
+
+    coins = (
+        np.random.default_rng([settings.seed, *b"coins"]).random((attack.runs, canaries.size)) < 0.5
+    )
+    requests = [
+        Request(
+            make_arm(f"run/{run}", *canaries.include(thrown)),
+            1,
+            lambda seen: np.append(canaries.score(seen), seen.accuracy),
+        )
+        for run, thrown in enumerate(coins)
+    ]
+    table = np.concatenate(runner.observe(requests))
+    scores, included = table[:, :-1].ravel(), coins.ravel()
+
+    curve_based = {}
+    if attack.guesses_all:
+        correct = (scores > 0) == included
+    else:
+        correct = one_run.correct_by_confidence(scores, included)
+        own_noise = isinstance(attack, GradientCanaries)  # Only these are sure to have it.
+        curve_based = one_run.curve_based(correct, settings.alpha, settings.delta, own_noise)
+    epsilon, guesses = _bound(attack, correct, settings)
+    sides = scores[included], scores[~included]
+    if not may_show:
+        ranks = _normal_ranks(scores)
+        sides = np.sort(ranks[included]), np.sort(ranks[~included])
+    return Findings(
+        kind="one run",
+        epsilon_lower=epsilon,
+        epsilon_upper=accounting.epsilon_upper_bound(config, settings.delta, settings.neighbours),
+        epsilon_ceiling=ceiling,
+        claimed_epsilon=claim,
+        evidence={
+            "canaries": guesses.canaries,
+            "guesses": guesses.made,
+            "correct": guesses.correct,
+            "at_ceiling": epsilon >= ceiling > 0,
+            "broken_models": int(np.isnan(table).any(1).sum()),
+        },
+        curve_based=curve_based,
+        scores_with=_thinned(sides[0]),
+        scores_without=_thinned(sides[1]),
+        accuracy=float(table[:, -1].mean()),
+    )
+
+
+def _normal_ranks(scores: np.ndarray) -> np.ndarray:
+    """Only their order, on a normal scale. A score is one record's loss, or one weight."""
+    return special.ndtri(stats.rankdata(scores, nan_policy="omit") / (len(scores) + 1))
+
+
+def _thinned(scores: np.ndarray) -> list[float]:
+    return scores[:: len(scores) // _SCORES_KEPT + 1].tolist()

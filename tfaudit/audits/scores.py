@@ -1,0 +1,53 @@
+"""An audit of scores that were computed elsewhere."""
+
+import math
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from tfaudit.audits.results import Findings
+from tfaudit.bounds import lower
+from tfaudit.errors import require_number
+
+
+def audit_scores(
+    scores_with: ArrayLike,
+    scores_without: ArrayLike,
+    alpha: float,
+    delta: float,
+    group_size: int,
+    threshold: float | None,
+    claimed_epsilon: float | None,
+) -> Findings:
+    if claimed_epsilon is not None:
+        require_number("claimed_epsilon", claimed_epsilon, zero=True)
+    epsilon = lower.epsilon_lower_bound(
+        scores_with, scores_without, alpha, delta, group_size, threshold
+    )
+    with_, without = np.asarray(scores_with, float), np.asarray(scores_without, float)
+    perfect = np.ones(len(with_)), np.zeros(len(without))
+    used = threshold = None if threshold is None else float(threshold)
+    if used is None:
+        thresholds, rates = lower.confidence_band(with_, without, alpha)
+        used = float(thresholds[lower.epsilon_from_rates(rates, delta, group_size).argmax()])
+    counts = lower.count_hits(with_, without, used, alpha)
+    return Findings(
+        kind="scores",
+        epsilon_lower=epsilon,
+        epsilon_upper=math.inf,
+        epsilon_ceiling=lower.epsilon_lower_bound(
+            *perfect, alpha, delta, group_size, None if threshold is None else 0.5
+        ),
+        claimed_epsilon=math.inf if claimed_epsilon is None else claimed_epsilon,
+        evidence={
+            **counts._asdict(),
+            "poison_size": group_size,
+            "threshold": used,
+            "at_ceiling": counts == counts.perfect(),
+            "broken_models": int(np.isnan(with_).sum() + np.isnan(without).sum()),
+        },
+        curve_based={},
+        scores_with=with_.tolist(),
+        scores_without=without.tolist(),
+        settings={"alpha": alpha, "delta": delta, "group_size": group_size, "threshold": threshold},
+    )

@@ -1,0 +1,1 @@
+"""Measures whether a trainer is DP-SGD, and names what is wrong."""

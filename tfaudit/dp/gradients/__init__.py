@@ -1,0 +1,1 @@
+"""Per-example gradients, with ghost clipping where it is exact."""

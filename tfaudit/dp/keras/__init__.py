@@ -1,0 +1,1 @@
+"""The private Keras model and optimizer, and the budget that they keep."""

@@ -1,0 +1,1 @@
+"""What is claimed: the run, its batches, its neighbours and its ε. No TensorFlow."""

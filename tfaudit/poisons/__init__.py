@@ -1,1 +1,0 @@
-"""Builds the records that two neighbouring data sets differ in, and the test for them."""

@@ -1,0 +1,77 @@
+"""Decides who trains, and where."""
+
+import functools
+import os
+from collections.abc import Callable
+from typing import Any
+
+import psutil
+
+from tfaudit.mechanism.config import DPConfig
+from tfaudit.trials.backends.user import UserTrials
+from tfaudit.trials.jobs import TrainingSetup
+from tfaudit.trials.pools import local
+from tfaudit.trials.pools.cluster import Cluster
+
+_WORKER_BYTES = 2**30
+_WORTH_STARTING_WORKERS = 20.0  # Seconds of training. Each has to import TensorFlow.
+
+
+def share_gpu_memory() -> None:
+    """Call before a model is built: TensorFlow would take nearly all of it from the workers."""
+    os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
+
+
+def open_pool(
+    setup: TrainingSetup,
+    config: DPConfig,
+    models: int,
+    python: str | None = None,
+    workers: int | None = None,
+    trial_timeout: float | None = None,
+    ray_address: str | None = None,
+) -> local.Pool:
+    """A pool that runs `Job`s of this setup; about `models` trials in all."""
+    built_in = setup.trainer is None
+    backend = functools.partial(_engine if built_in else UserTrials, setup)
+    # XLA leaves half of an AVX-512 unit idle unless told. Drawing noise takes twice as long then.
+    flags = f"--xla_cpu_prefer_vector_width=512 {os.environ.get('XLA_FLAGS', '')}"
+    environment = {"XLA_FLAGS": flags} if built_in else {}
+    if setup.build_model is None:  # The trainer builds its own model, on its own backend.
+        environment["KERAS_BACKEND"] = os.environ.get("KERAS_BACKEND", "")
+    if ray_address:
+        return Cluster(backend, ray_address, local.worker_environment(threads=1) | environment)
+    if workers is None:
+        workers = _default_workers(setup, config, models)
+    if not workers:
+        return local.InProcess(backend)
+    # The engine cannot hang, and a single run may take any time.
+    timeout = trial_timeout or (local.NO_TIMEOUT if built_in or models == 1 else None)
+    return local.Workers(backend, workers, python, timeout, environment)
+
+
+def _engine(setup: TrainingSetup) -> Callable[[Any], Any]:
+    from tfaudit.trials.backends.engine import Engine
+
+    return Engine(setup)
+
+
+def _default_workers(setup: TrainingSetup, config: DPConfig, models: int) -> int:
+    room = psutil.virtual_memory().available // (_WORKER_BYTES + 3 * setup.x.nbytes)
+    workers = max(min(local.usable_cores(), room, models), 1)
+    if setup.build_model is not None:
+        from tfaudit.dp.devices import has_gpu
+
+        workers = 1 if has_gpu() else workers
+    if setup.trainer is not None:
+        return workers
+    pays = workers > 1 and models * _seconds(setup, config) > _WORTH_STARTING_WORKERS
+    return workers if pays and local.can_start_workers() else 0
+
+
+def _seconds(setup: TrainingSetup, config: DPConfig) -> float:
+    """A rough guess at one trial of the engine. A convolution uses each weight many times."""
+    uses = sum(weight.size * (100 if weight.ndim > 2 else 1) for weight in setup.weights or [])
+    return 0.003 + config.steps * (
+        3e-5 + config.batch_size * (setup.x[0].size * 2e-10 + uses * 3e-11)
+    )
