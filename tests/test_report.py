@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 
 import tfaudit
-from tfaudit.checker.check import Measurement
-from tfaudit.checker.probes.gauge import Finding
+from tfaudit.checker.results import Finding, Measurement
 from tfaudit.report.repeat import python_call
 from tfaudit.report.results import Outcome, Sweep
 

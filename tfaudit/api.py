@@ -28,7 +28,14 @@ from tfaudit.errors import SettingError, require_number
 from tfaudit.mechanism.config import DPConfig
 from tfaudit.mechanism.samplers.base import sampler_named
 from tfaudit.report.progress import Bar
-from tfaudit.report.results import Outcome, Result, Sweep, require_free_folder
+from tfaudit.report.results import (
+    Outcome,
+    Result,
+    Sweep,
+    presented,
+    presented_sweep,
+    require_free_folder,
+)
 from tfaudit.trials import functions
 from tfaudit.trials.digests import fingerprint
 from tfaudit.trials.pools import local, placement
@@ -97,7 +104,7 @@ def sweep(
     revealing = False
     if common.output_dir and not results[0].settings["public_data"]:
         revealing = holds_open_audit(pathlib.Path(common.output_dir).expanduser())
-    return _saved(Sweep(results, command, holds_records=revealing), common.output_dir)
+    return _saved(presented_sweep(results, command, revealing), common.output_dir)
 
 
 def _checked(config: Any) -> DPConfig:
@@ -133,9 +140,7 @@ def _run(
                 Progress() if progress is False else Bar(bool(progress))
             ) as listener:
                 findings = session.audit(config, attack, settings, listener, began)
-            results.append(
-                _saved(Result(**{**vars(findings), "command": command}), settings.output_dir)
-            )
+            results.append(_saved(presented(findings, command=command), settings.output_dir))
             began = time.monotonic()
     return results
 
@@ -176,7 +181,7 @@ def check_trainer(
     with contextlib.closing(local.Workers(setup, 1, python, trial_timeout)) as pool:
         check = run_probes(Gauge(lambda job: list(pool.run([job]))[-1][1], sampling, alpha))
     settings = {"trainer": functions.label(trainer), "sampling": sampling, "alpha": alpha}
-    outcome = Outcome(check.measurements, check.findings, settings, command=command)
+    outcome = presented(check, settings=settings, command=command)
     if not outcome.passed:  # pytest cuts a failed assertion short, but shows the log in full.
         logging.getLogger("tfaudit").warning("%s", outcome)
     return _saved(outcome, output_dir)
@@ -199,4 +204,4 @@ def audit_scores(
     findings = scores.audit_scores(
         scores_with, scores_without, alpha, delta, group_size, threshold, claimed_epsilon
     )
-    return _saved(Result(**{**vars(findings), "command": command}), output_dir)
+    return _saved(presented(findings, command=command), output_dir)

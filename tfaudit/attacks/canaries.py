@@ -22,12 +22,18 @@ class CanarySet(NamedTuple):
     Attributes:
         include: from the coins to the changed records and the gradient canaries' pushes.
         score: one number for each canary; higher means "included".
+        runs: how many models are trained, each with coins of its own.
+        guesses_all: whether every score above 0 is a guess of "included".
+        own_noise: whether each coin is sure to pass through Gaussian noise of its own.
     """
 
     size: int
     include: Callable[[np.ndarray], tuple[Change, np.ndarray | None]]
     query: Query
     score: Callable[[Observation], np.ndarray]
+    runs: int = 1
+    guesses_all: bool = False
+    own_noise: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,7 +42,6 @@ class OneRunAttack:
 
     name: ClassVar[str]
     runs: ClassVar[int] = 1
-    guesses_all: ClassVar[bool] = False  # Whether every score above 0 is a guess of "included".
     count: int | None = None
 
     def __post_init__(self) -> None:
@@ -102,7 +107,6 @@ class Membership(OneRunAttack):
 
     name = "membership"
     runs = 10
-    guesses_all = True
 
     def plan(self, target: AttackerView, context: AttackContext, start: Start) -> CanarySet:
         if context.neighbours.flips:
@@ -120,7 +124,7 @@ class Membership(OneRunAttack):
         members = Change(slots, target.x[slots], target.y[slots])
         others = Change(slots, target.x[order[-count:]], target.y[order[-count:]])
         absent = context.neighbours.other_side(members, members.y, others)
-        return CanarySet(count, _either(members, absent), query, score)
+        return CanarySet(count, _either(members, absent), query, score, self.runs, guesses_all=True)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -146,6 +150,7 @@ class GradientCanaries(OneRunAttack):
             lambda coins: (nothing, np.where(coins, 1, left_out)),
             Query(target.origin(None), coordinates=coordinates),
             lambda seen: -np.asarray(seen.weight_changes),
+            own_noise=True,
         )
 
 

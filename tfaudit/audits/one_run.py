@@ -5,8 +5,8 @@ from collections.abc import Callable
 import numpy as np
 from scipy import special, stats
 
-from tfaudit.attacks.canaries import CanarySet, GradientCanaries, OneRunAttack
-from tfaudit.audits.results import Findings
+from tfaudit.attacks.canaries import CanarySet
+from tfaudit.audits.results import AuditResult
 from tfaudit.audits.settings import Settings
 from tfaudit.bounds import one_run
 from tfaudit.mechanism import accounting
@@ -19,9 +19,9 @@ _SCORES_KEPT = 10_000
 
 
 def _bound(
-    attack: OneRunAttack, correct: np.ndarray, settings: Settings
+    canaries: CanarySet, correct: np.ndarray, settings: Settings
 ) -> tuple[float, one_run.Guesses]:
-    if not attack.guesses_all:
+    if not canaries.guesses_all:
         return one_run.best_steinke_epsilon(correct, settings.alpha, settings.delta)
     guesses = one_run.Guesses(len(correct), len(correct), int(correct.sum()))
     return one_run.steinke_epsilon(guesses, settings.alpha, settings.delta), guesses
@@ -29,21 +29,21 @@ def _bound(
 
 def audit_one_run(
     runner: TrialRunner,
-    attack: OneRunAttack,
     canaries: CanarySet,
     make_arm: Callable[[str, Change, np.ndarray | None], Arm],
     config: DPConfig,
     settings: Settings,
     claim: float,
     may_show: bool,
-) -> Findings:
-    total = attack.runs * canaries.size
-    ceiling, _ = _bound(attack, np.ones(total, bool), settings)
+) -> AuditResult:
+    total = canaries.runs * canaries.size
+    ceiling, _ = _bound(canaries, np.ones(total, bool), settings)
     runner.progress.say(f"With {total:,} canaries, a perfect attack would prove ε ≥ {ceiling:.2f}.")
-    runner.progress.expect(attack.runs)
+    runner.progress.expect(canaries.runs)
 
     coins = (
-        np.random.default_rng([settings.seed, *b"coins"]).random((attack.runs, canaries.size)) < 0.5
+        np.random.default_rng([settings.seed, *b"coins"]).random((canaries.runs, canaries.size))
+        < 0.5
     )
     requests = [
         Request(
@@ -57,18 +57,19 @@ def audit_one_run(
     scores, included = table[:, :-1].ravel(), coins.ravel()
 
     curve_based = {}
-    if attack.guesses_all:
+    if canaries.guesses_all:
         correct = (scores > 0) == included
     else:
         correct = one_run.correct_by_confidence(scores, included)
-        own_noise = isinstance(attack, GradientCanaries)  # Only these are sure to have it.
-        curve_based = one_run.curve_based(correct, settings.alpha, settings.delta, own_noise)
-    epsilon, guesses = _bound(attack, correct, settings)
+        curve_based = one_run.curve_based(
+            correct, settings.alpha, settings.delta, canaries.own_noise
+        )
+    epsilon, guesses = _bound(canaries, correct, settings)
     sides = scores[included], scores[~included]
     if not may_show:
         ranks = _normal_ranks(scores)
         sides = np.sort(ranks[included]), np.sort(ranks[~included])
-    return Findings(
+    return AuditResult(
         kind="one run",
         epsilon_lower=epsilon,
         epsilon_upper=accounting.epsilon_upper_bound(config, settings.delta, settings.neighbours),

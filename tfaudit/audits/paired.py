@@ -11,7 +11,7 @@ import numpy as np
 
 from tfaudit.attacks.base import Candidate
 from tfaudit.audits import calibration, repeats
-from tfaudit.audits.results import Findings
+from tfaudit.audits.results import AuditResult
 from tfaudit.audits.settings import DEFAULT_TRIALS, MAX_TRIALS, Settings
 from tfaudit.bounds import curves, lower
 from tfaudit.bounds.looks import Look, plan_looks, trials_to_refute
@@ -75,7 +75,7 @@ class PairedAudit:
     fit: bool
     deadline: float = math.inf
 
-    def run(self) -> tuple[Findings, Candidate]:
+    def run(self) -> tuple[AuditResult, Candidate]:
         try:
             test = self._kept_test()
             looks = self._count(test)
@@ -232,7 +232,7 @@ class PairedAudit:
         count = functools.partial(lower.count_independent_hits, scores, counted, alpha=look.alpha)
         return count(test.threshold), count(test.curve_threshold)
 
-    def _findings(self, test: Test, looks: list[Look]) -> Findings:
+    def _findings(self, test: Test, looks: list[Look]) -> AuditResult:
         delta, neighbours = self.settings.delta, self.settings.neighbours
         with_, without, accuracy = self._scores(test, looks[-1].trials)
         counts, curve_counts = zip(*(self._hits(test, look) for look in looks), strict=True)
@@ -243,7 +243,7 @@ class PairedAudit:
         if math.isfinite(noise):
             run = dataclasses.replace(self.config, noise_multiplier=noise)
             epsilon_curve = accounting.epsilon_upper_bound(run, delta, neighbours)
-        return Findings(
+        return AuditResult(
             kind="paired",
             epsilon_lower=best.epsilon(delta, test.size),
             epsilon_upper=accounting.epsilon_upper_bound(self.config, delta, neighbours),

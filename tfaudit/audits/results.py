@@ -31,7 +31,7 @@ def unsupported_claim(claim: float, promised: float, noise_multiplier: float) ->
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class Findings:
+class AuditResult:
     """The figures of one audit, and what they rest on.
 
     Attributes:
@@ -73,3 +73,13 @@ class Findings:
     @property
     def verdict(self) -> str:
         return VIOLATION if self.epsilon_lower > self.claimed_epsilon else NO_VIOLATION
+
+    def without_poison(self, unit: float) -> "AuditResult":
+        """With no word of the poison's label or norm, and scores whose size does not tell the norm."""
+        threshold = self.evidence["threshold"] / unit
+        return dataclasses.replace(
+            self,
+            evidence=self.evidence | {"poison": {}, "threshold": threshold},
+            scores_with=[score / unit for score in self.scores_with],
+            scores_without=[score / unit for score in self.scores_without],
+        )

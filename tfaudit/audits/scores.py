@@ -5,7 +5,7 @@ import math
 import numpy as np
 from numpy.typing import ArrayLike
 
-from tfaudit.audits.results import Findings
+from tfaudit.audits.results import AuditResult
 from tfaudit.bounds import lower
 from tfaudit.errors import require_number
 
@@ -18,7 +18,7 @@ def audit_scores(
     group_size: int,
     threshold: float | None,
     claimed_epsilon: float | None,
-) -> Findings:
+) -> AuditResult:
     if claimed_epsilon is not None:
         require_number("claimed_epsilon", claimed_epsilon, zero=True)
     epsilon = lower.epsilon_lower_bound(
@@ -31,7 +31,7 @@ def audit_scores(
         thresholds, rates = lower.confidence_band(with_, without, alpha)
         used = float(thresholds[lower.epsilon_from_rates(rates, delta, group_size).argmax()])
     counts = lower.count_hits(with_, without, used, alpha)
-    return Findings(
+    return AuditResult(
         kind="scores",
         epsilon_lower=epsilon,
         epsilon_upper=math.inf,

@@ -12,7 +12,7 @@ from tfaudit import models
 from tfaudit.attacks.canaries import GradientCanaries, OneRunAttack
 from tfaudit.audits import compiled, reuse
 from tfaudit.audits.preparation import prepare
-from tfaudit.audits.results import Findings, unsupported_claim
+from tfaudit.audits.results import AuditResult, unsupported_claim
 from tfaudit.audits.settings import DEFAULT_TRIALS, Settings
 from tfaudit.audits.threat_model import ThreatModel
 from tfaudit.data.records import Records
@@ -53,7 +53,7 @@ class Session:
 
     def audit(
         self, config: DPConfig, attack: Any, settings: Settings, progress: Progress, began: float
-    ) -> Findings:
+    ) -> AuditResult:
         """`began` is when the time budget started, on the monotonic clock."""
         config = dataclasses.replace(config, records=len(self._records.x), seed=None)
         settings = self._checked(config, attack, settings)

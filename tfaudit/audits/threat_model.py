@@ -10,7 +10,7 @@ from tfaudit.attacks.base import Attack, AttackContext, AttackerView, Candidate
 from tfaudit.attacks.canaries import OneRunAttack
 from tfaudit.audits import paired
 from tfaudit.audits.one_run import audit_one_run
-from tfaudit.audits.results import Findings
+from tfaudit.audits.results import AuditResult
 from tfaudit.audits.settings import Settings
 from tfaudit.mechanism.config import DPConfig
 from tfaudit.mechanism.neighbours import Change
@@ -29,7 +29,7 @@ class ThreatModel:
     settings: Settings
     may_show: bool  # Whether a result may hold what the records can be read from.
 
-    def paired(self, attack: Attack, claim: float, began: float) -> Findings:
+    def paired(self, attack: Attack, claim: float, began: float) -> AuditResult:
         settings = self.settings
         self.runner.progress.say(paired.announce(settings, claim))
         candidates = attack.candidates(self.target, self._context(), settings.poison_size[-1])
@@ -48,14 +48,14 @@ class ThreatModel:
             deadline=began + (settings.time_budget or math.inf),
         ).run()
         if not self.may_show:
-            return _without_poison(findings, 1.0 if fit else winner.unit)
+            return findings.without_poison(1.0 if fit else winner.unit)
         record = winner.poison.x[0]
         shown = record.size <= _LARGEST_POISON_SHOWN
         return dataclasses.replace(
             findings, poison=record.astype(float).round(5).tolist() if shown else None
         )
 
-    def one_run(self, attack: Any, claim: float) -> Findings:
+    def one_run(self, attack: Any, claim: float) -> AuditResult:
         assert isinstance(attack, OneRunAttack)
         start = self._plain_start()
         if self.settings.init == "crafted":
@@ -72,7 +72,6 @@ class ThreatModel:
 
         return audit_one_run(
             self.runner,
-            attack,
             canaries,
             make_arm,
             self.config,
@@ -116,14 +115,3 @@ class ThreatModel:
             change = dataclasses.replace(change, x=self.target.embed(change.x))
             query = query._replace(queries=self.target.embed(query.queries))
         return Arm(name, self.config, start, change, query)
-
-
-def _without_poison(findings: Findings, unit: float) -> Findings:
-    """With no word of the poison's label or norm, and scores whose size does not tell the norm."""
-    threshold = findings.evidence["threshold"] / unit
-    return dataclasses.replace(
-        findings,
-        evidence=findings.evidence | {"poison": {}, "threshold": threshold},
-        scores_with=[score / unit for score in findings.scores_with],
-        scores_without=[score / unit for score in findings.scores_without],
-    )

@@ -2,15 +2,9 @@
 
 from typing import Any
 
+from tfaudit.attacks import registry
 from tfaudit.report.text import audits_in, starts_in
 
-_ATTACK_CLASSES = {
-    "clipbkd": "ClipBKD",
-    "backdoor": "Backdoor",
-    "canaries": "InputCanaries",
-    "gradient_canaries": "GradientCanaries",
-    "membership": "Membership",
-}
 _RUN_KEYWORDS = "l2_norm_clip noise_multiplier batch_size epochs learning_rate sampling"
 _AUDIT_KEYWORDS = (
     "trials calibration_trials poison_size alpha delta neighbours init_scale access "
@@ -33,7 +27,6 @@ def python_call(report: Any) -> str:
         for audit in audits_in(report)
     )
     configs = ", ".join(runs)
-    attack = keywords("tune", "count", "label", "trigger_size", "valid_range")
     audit = keywords(*_AUDIT_KEYWORDS.split()) + (
         f", trainer={settings['trainer']}" if settings["trainer"] else ""
     )
@@ -43,6 +36,5 @@ def python_call(report: Any) -> str:
     else:
         call, start = f"audit({model}, x, y, {configs}", f", {keywords('init')}"
     call += start if settings["model"] else ""
-    name = _ATTACK_CLASSES.get(settings["attack"])
-    poison = f"tfaudit.{name}({attack})" if name else "your_poison"
+    poison = registry.python_call(settings)
     return f"tfaudit.{call}, poison={poison}, {audit})"

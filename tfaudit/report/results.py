@@ -10,10 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from tfaudit.audits.results import NO_VIOLATION, VIOLATION, Findings
+from tfaudit.audits.results import NO_VIOLATION, VIOLATION, AuditResult
 from tfaudit.bounds.lower import Counts
-from tfaudit.checker.check import Check, Measurement
-from tfaudit.checker.probes.gauge import Finding
+from tfaudit.checker.results import Check, Finding, Measurement
 from tfaudit.errors import StorageError
 from tfaudit.report import text
 from tfaudit.trials.store import FILE_NAME, REPORT_FILES
@@ -68,8 +67,8 @@ class Report:
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class Result(Findings, Report):
-    """One audit. See `Findings` for its fields."""
+class Result(AuditResult, Report):
+    """One audit. See `AuditResult` for its fields."""
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -97,6 +96,15 @@ class Sweep(Report):
                 ):
                     return VIOLATION
         return NO_VIOLATION
+
+
+def presented(found: Any, **fields: Any) -> Any:
+    """An audit's or a check's result, as users hold it."""
+    return (Outcome if isinstance(found, Check) else Result)(**vars(found) | fields)
+
+
+def presented_sweep(results: list[Any], command: str, holds_records: bool) -> Any:
+    return Sweep(results, command, holds_records=holds_records)
 
 
 def _strict(value: Any, in_list: bool = False) -> Any:

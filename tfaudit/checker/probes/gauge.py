@@ -18,19 +18,6 @@ _LEARNING_RATE = 0.3
 _STATISTICAL_TESTS = 24  # At most this many p-values are looked at in one check.
 
 
-@dataclasses.dataclass(frozen=True)
-class Finding:
-    """One way in which a trainer is not the DP-SGD that it claims. Not every one is a leak."""
-
-    probe: str
-    cause: str
-    evidence: str
-    leak: bool = True
-
-    def __str__(self) -> str:
-        return f"{self.cause} {self.evidence}"
-
-
 class Reading(NamedTuple):
     """What a probe reports: claimed beside measured, and the likely cause if they disagree."""
 
