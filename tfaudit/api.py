@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import itertools
 import logging
 import os
@@ -20,13 +19,10 @@ from tfaudit.audits import scores
 from tfaudit.audits.preparation import resolve_builder
 from tfaudit.audits.session import Session
 from tfaudit.audits.settings import Settings, resolve_trainer
-from tfaudit.checker.check import run_probes
-from tfaudit.checker.keras_adapter import Prober
-from tfaudit.checker.probes.gauge import Gauge
+from tfaudit.checker.check import run_check
 from tfaudit.data.loading import to_records
-from tfaudit.errors import SettingError, require_number
+from tfaudit.errors import SettingError
 from tfaudit.mechanism.config import DPConfig
-from tfaudit.mechanism.samplers.base import sampler_named
 from tfaudit.report.progress import Bar
 from tfaudit.report.results import (
     Outcome,
@@ -36,9 +32,8 @@ from tfaudit.report.results import (
     presented_sweep,
     require_free_folder,
 )
-from tfaudit.trials import functions
 from tfaudit.trials.digests import fingerprint
-from tfaudit.trials.pools import local, placement
+from tfaudit.trials.pools import placement
 from tfaudit.trials.runner import Progress
 from tfaudit.trials.store import holds_open_audit
 
@@ -171,17 +166,9 @@ def check_trainer(
         trial_timeout: seconds after which one probe's training counts as hung.
         output_dir: gets result.json and report.html.
     """
-    sampler_named(sampling)
-    require_number("alpha", alpha, below=1)
-    require_number("trial_timeout", trial_timeout)
     require_free_folder(output_dir, "check")
-    trainer = resolve_trainer(trainer, python)
-    # One worker: noise must be fresh from run to run within one process.
-    setup = functools.partial(Prober, trainer)
-    with contextlib.closing(local.Workers(setup, 1, python, trial_timeout)) as pool:
-        check = run_probes(Gauge(lambda job: list(pool.run([job]))[-1][1], sampling, alpha))
-    settings = {"trainer": functions.label(trainer), "sampling": sampling, "alpha": alpha}
-    outcome = presented(check, settings=settings, command=command)
+    check = run_check(resolve_trainer(trainer, python), sampling, python, alpha, trial_timeout)
+    outcome = presented(check, command=command)
     if not outcome.passed:  # pytest cuts a failed assertion short, but shows the log in full.
         logging.getLogger("tfaudit").warning("%s", outcome)
     return _saved(outcome, output_dir)

@@ -75,7 +75,7 @@ class AuditResult:
         return VIOLATION if self.epsilon_lower > self.claimed_epsilon else NO_VIOLATION
 
     def without_poison(self, unit: float) -> "AuditResult":
-        """With no word of the poison's label or norm, and scores whose size does not tell the norm."""
+        """With no word of the poison's label or norm, even in the size of the scores."""
         threshold = self.evidence["threshold"] / unit
         return dataclasses.replace(
             self,

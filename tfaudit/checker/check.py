@@ -1,12 +1,19 @@
 """Checks a trainer against DP-SGD by running all the probes through it."""
 
+import contextlib
+import dataclasses
+import functools
 from collections.abc import Callable
+from typing import Any
 
+from tfaudit.checker.keras_adapter import Prober
 from tfaudit.checker.probes import clipping, leaks, noise, sampling, step
 from tfaudit.checker.probes.gauge import Gauge, NotRunError, Reading
 from tfaudit.checker.results import Check, Finding, Measurement
-from tfaudit.errors import TrainerError
+from tfaudit.errors import TrainerError, require_number
 from tfaudit.mechanism.samplers.base import sampler_named
+from tfaudit.trials import functions
+from tfaudit.trials.pools import local
 
 # In order: a probe may rest on earlier ones.
 PROBES: dict[str, Callable[[Gauge], Reading]] = {
@@ -25,6 +32,20 @@ PROBES: dict[str, Callable[[Gauge], Reading]] = {
     "overflow": leaks.overflow,
     "regularizers": leaks.regularizer,
 }
+
+
+def run_check(
+    trainer: Any, sampling: str, python: str | None, alpha: float, trial_timeout: float
+) -> Check:
+    sampler_named(sampling)
+    require_number("alpha", alpha, below=1)
+    require_number("trial_timeout", trial_timeout)
+    # One worker: noise must be fresh from run to run within one process.
+    adapter = functools.partial(Prober, trainer)
+    with contextlib.closing(local.Workers(adapter, 1, python, trial_timeout)) as pool:
+        check = run_probes(Gauge(lambda job: list(pool.run([job]))[-1][1], sampling, alpha))
+    settings = {"trainer": functions.label(trainer), "sampling": sampling, "alpha": alpha}
+    return dataclasses.replace(check, settings=settings)
 
 
 def run_probes(gauge: Gauge) -> Check:
