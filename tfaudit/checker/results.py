@@ -24,12 +24,16 @@ class Finding:
 
 @dataclasses.dataclass(frozen=True)
 class Measurement:
-    """One probe's line. `status` is "ok", "leak", "differs" or "not run"."""
+    """One probe's line. `status` is "ok", "leak", "differs" or "not run".
+
+    A check is inconclusive unless every `essential` probe ran.
+    """
 
     probe: str
     status: str
     claimed: str
     measured: str
+    essential: bool = False
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -49,7 +53,8 @@ class Check:
     def verdict(self) -> str:
         if any(finding.leak for finding in self.findings):
             return VIOLATION
-        return INCONCLUSIVE if set(_ESSENTIAL) & set(self.not_run) else NO_VIOLATION
+        essential = [m.probe for m in self.measurements if m.essential or m.probe in _ESSENTIAL]
+        return INCONCLUSIVE if set(essential) & set(self.not_run) else NO_VIOLATION
 
     @property
     def reason(self) -> str:
