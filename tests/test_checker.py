@@ -11,8 +11,10 @@ from scipy import stats
 
 import tfaudit
 from tfaudit.checker import check
-from tfaudit.checker.keras_adapter import Moved, Prober
-from tfaudit.checker.probes.gauge import Gauge
+from tfaudit.checker.base_adapter import WeightChanges
+from tfaudit.checker.keras_adapter import KerasAdapter
+from tfaudit.checker.probes.base import Checker
+from tfaudit.mechanism.samplers.base import SAMPLERS
 
 FAULTS = {
     # fault: (what the first finding must say, whether it leaks)
@@ -53,10 +55,14 @@ FAULTS = {
 }
 
 
+def check_through(adapter, sampling="poisson", alpha=1e-6, seed=0):
+    return check.run_probes(Checker(adapter, SAMPLERS[sampling], seed), alpha)
+
+
 def check_here(trainer, sampling="poisson"):
     """The probes without a worker process, which would import TensorFlow for each test."""
     try:
-        return check.run_probes(Gauge(Prober(trainer), sampling, alpha=1e-6, seed=0))
+        return check_through(KerasAdapter(trainer), sampling)
     finally:
         gc.unfreeze()
 
@@ -106,7 +112,7 @@ def test_false_alarms_stay_within_alpha():
     def ideal(job):
         rng, config = np.random.default_rng(job.entropy), job.config
         if job.model not in ("linear", "wide") or job.x.ndim > 2:
-            return Moved([], [], "ValueError: not simulated")
+            return WeightChanges([], [], "ValueError: not simulated")
         sizes = [20_000, 20_000, 200] if job.model == "wide" else [job.x.shape[1]]
         totals = [rng.normal(0, config.noise_multiplier * np.sqrt(config.steps), n) for n in sizes]
         if job.model == "linear":
@@ -115,13 +121,11 @@ def test_false_alarms_stay_within_alpha():
                 @ job.x
                 / config.l2_norm_clip
             )
-        return Moved(
+        return WeightChanges(
             [t * config.learning_rate * config.l2_norm_clip / config.batch_size for t in totals], []
         )
 
-    checks = [
-        check.run_probes(Gauge(ideal, "poisson", alpha=0.2, seed=seed)) for seed in range(200)
-    ]
+    checks = [check_through(ideal, alpha=0.2, seed=seed) for seed in range(200)]
     assert not {"sampler", "noise shape", "empty batches"} & set(checks[0].not_run)
     assert sum(bool(check.findings) for check in checks) <= stats.binom.ppf(0.5, 200, 0.2)
 

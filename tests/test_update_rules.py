@@ -9,12 +9,10 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from test_checker import check_here
+from test_checker import check_here, check_through
 
 import tfaudit
-from tfaudit.checker import check
-from tfaudit.checker.keras_adapter import Moved
-from tfaudit.checker.probes.gauge import Gauge
+from tfaudit.checker.base_adapter import WeightChanges
 from tfaudit.report import text
 
 SGD, SCHEDULES = keras.optimizers.SGD, keras.optimizers.schedules
@@ -67,7 +65,7 @@ def check_rule(rule, fault=None, sampling="poisson", loss_weight=1, alter=lambda
         rng, config, x = np.random.default_rng(job.entropy), alter(job.config), job.x
         config = dataclasses.replace(config, seed=int(rng.integers(2**31)))
         if job.model not in ("linear", "halves", "wide") or x.ndim > 2:
-            return Moved([], [], "ValueError: not simulated")
+            return WeightChanges([], [], "ValueError: not simulated")
         parts = np.split(x, 2 if job.model == "halves" else 1, axis=1)
         if job.model == "wide":
             parts = [np.repeat(part, 200, 1) for part in (x, x, np.ones_like(x[:, :1]))]
@@ -83,9 +81,9 @@ def check_rule(rule, fault=None, sampling="poisson", loss_weight=1, alter=lambda
                     total += faulty.clipped_sum(drawn, [], x[rows], config.l2_norm_clip, fault)
             divisor = faulty.divisor(len(rows), config, fault)
             apply(np.split(total / divisor, np.cumsum(sizes)[:-1]))
-        return Moved(finish(), [])
+        return WeightChanges(finish(), [])
 
-    return check.run_probes(Gauge(train, sampling, alpha=1e-6, seed=0))
+    return check_through(train, sampling)
 
 
 def leaks(check):

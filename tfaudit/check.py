@@ -3,8 +3,6 @@
 Exit status: 0 no leak found, 3 a leak, any other an error or an inconclusive check.
 """
 
-from typing import Any
-
 from absl import flags
 
 import tfaudit
@@ -26,7 +24,7 @@ flags.DEFINE_float(
 flags.DEFINE_string("output_dir", None, "Gets result.json and report.html.", FLAGS)
 
 
-def check(command: str) -> Any:
+def check(command: str) -> object:
     if FLAGS.trainer is None:
         raise tfaudit.SettingError("Name the trainer to check: --trainer=FILE.py:FUNCTION.")
     return tfaudit.check_trainer(**FLAGS.flag_values_dict(), command=command)

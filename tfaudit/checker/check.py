@@ -4,70 +4,79 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
 
-from tfaudit.checker.keras_adapter import Prober
-from tfaudit.checker.probes import clipping, leaks, noise, sampling, step
-from tfaudit.checker.probes.gauge import Gauge, NotRunError, Reading
+from tfaudit.checker.keras_adapter import KerasAdapter
+from tfaudit.checker.probes.base import Checker, NotRunError, Reading
 from tfaudit.checker.results import Check, Finding, Measurement
+from tfaudit.checker.table import PROBES, Probe
 from tfaudit.errors import TrainerError, require_number
-from tfaudit.mechanism.samplers.base import sampler_named
+from tfaudit.mechanism.samplers.base import Sampler, sampler_named
 from tfaudit.trials import functions
 from tfaudit.trials.pools import local
 
-# In order: a probe may rest on earlier ones.
-PROBES: dict[str, Callable[[Gauge], Reading]] = {
-    "step size": step.step_size,
-    "clipping": clipping.clipping,
-    "divisor": sampling.divisor,
-    "sampler": sampling.sampler,
-    "noise scale": noise.scale,
-    "noise shape": noise.shape,
-    "noise across variables": noise.across_variables,
-    "noise across runs": noise.across_runs,
-    "noise across steps": noise.across_steps,
-    "empty batches": noise.empty_batches,
-    **clipping.LAYER_PROBES,
-    "batch normalization": leaks.batch_statistics,
-    "overflow": leaks.overflow,
-    "regularizers": leaks.regularizer,
-}
-
 
 def run_check(
-    trainer: Any, sampling: str, python: str | None, alpha: float, trial_timeout: float
+    trainer: Callable[..., object],
+    sampling: str,
+    python: str | None,
+    alpha: float,
+    trial_timeout: float,
 ) -> Check:
-    sampler_named(sampling)
+    sampler = sampler_named(sampling)
     require_number("alpha", alpha, below=1)
     require_number("trial_timeout", trial_timeout)
     # One worker: noise must be fresh from run to run within one process.
-    adapter = functools.partial(Prober, trainer)
+    adapter = functools.partial(KerasAdapter, trainer)
     with contextlib.closing(local.Workers(adapter, 1, python, trial_timeout)) as pool:
-        check = run_probes(Gauge(lambda job: list(pool.run([job]))[-1][1], sampling, alpha))
+        check = run_probes(Checker(lambda job: list(pool.run([job]))[-1][1], sampler), alpha)
     settings = {"trainer": functions.label(trainer), "sampling": sampling, "alpha": alpha}
     return dataclasses.replace(check, settings=settings)
 
 
-def run_probes(gauge: Gauge) -> Check:
-    measurements, findings, tracebacks = [], [], []
-    for name, probe in PROBES.items():
-        if probe is noise.empty_batches and sampler_named(gauge.sampling).fixed_size:
-            continue
+def run_probes(checker: Checker, alpha: float) -> Check:
+    probes, measurements, findings = _probes_for(checker.sampler), [], []
+    checker.test_alpha = alpha / sum(probe.tests for probe in probes)
+    for probe in probes:
+        line = functools.partial(Measurement, probe.name, essential=probe.essential)
         try:
-            claimed, measured, cause, leak, remedy = probe(gauge)
+            reading = _read(probe, checker)
         except NotRunError as error:
-            measurements.append(Measurement(name, "not run", "", str(error)))
-            tracebacks += [error.traceback] if error.traceback else []
+            measurements.append(line("not run", "", str(error)))
             continue
-        if cause is None:
-            gauge.passed.add(name)
+        leak = bool(reading.leak)
+        if reading.cause is None:
+            checker.passed.add(probe.read)
         else:
-            evidence = f"Claimed: {claimed}. Measured: {measured}. {remedy}".strip()
-            findings.append(Finding(name, cause, evidence, bool(leak)))
-        status = "ok" if cause is None else "leak" if leak else "differs"
-        measurements.append(Measurement(name, status, claimed, measured))
-    if tracebacks and not gauge.has_trained:
-        raise TrainerError(
-            f"The trainer raised an error on every probe. The first:\n{tracebacks[0].rstrip()}"
-        )
+            evidence = f"Claimed: {reading.claimed}. Measured: {reading.measured}. {reading.remedy}"
+            findings.append(
+                Finding(probe.name, reading.cause, evidence.strip(), bool(reading.leak))
+            )
+        status = "ok" if reading.cause is None else "leak" if leak else "differs"
+        measurements.append(line(status, reading.claimed, reading.measured))
+    if len(checker.refusals) == checker.runs:
+        first = checker.refusals[0].rstrip()
+        raise TrainerError(f"The trainer raised an error on every probe. The first:\n{first}")
     return Check(measurements, findings)
+
+
+def _probes_for(sampler: Sampler) -> list[Probe]:
+    """Those for other samplers are left out. But an essential line stays, as not run."""
+    chosen = {}
+    for probe in PROBES:
+        if probe.sampler in (None, type(sampler)):  # A subclass draws by another law.
+            chosen[probe.name] = probe
+        elif probe.essential:
+            chosen.setdefault(probe.name, Probe(probe.name, _no_test, essential=True))
+    return list(chosen.values())
+
+
+def _no_test(checker: Checker) -> Reading:
+    raise NotRunError(f"it has no test for {checker.sampler.adjective} batches")
+
+
+def _read(probe: Probe, checker: Checker) -> Reading:
+    for other in PROBES:
+        if other.read in probe.needs and other.read not in checker.passed:
+            raise NotRunError(f"it cannot be read unless the {other.name} probe passes")
+    checker.tests_left = probe.tests
+    return probe.read(checker)

@@ -1,40 +1,19 @@
-"""Runs probe models through a user's trainer. This code also runs in its environment.
-
-Every probe model is linear in its weights and its loss is minus the label times its summed
-output. So a record's gradient is known and constant, and the final weights are the sum of all
-that the trainer did.
-"""
+"""Trains Keras probe models through a user's trainer. This code also runs in its environment."""
 
 from __future__ import annotations
 
 import traceback
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
+from tfaudit.checker.base_adapter import ProbeJob, WeightChanges
 from tfaudit.errors import TrainerError
-from tfaudit.mechanism.config import DPConfig
 from tfaudit.trials.backends import user
 from tfaudit.trials.backends.keras_state import default_settings
 from tfaudit.trials.backends.seeding import Seeder
 from tfaudit.trials.backends.trainer_loss import per_example_loss
-
-
-class ProbeJob(NamedTuple):
-    model: str
-    x: np.ndarray
-    y: np.ndarray
-    config: DPConfig
-    entropy: tuple[int, ...]
-    compiled_mean: bool = False
-
-
-class Moved(NamedTuple):
-    """How each weight changed, or the traceback with which the trainer refused."""
-
-    trainable: list[np.ndarray]
-    other: list[np.ndarray]
-    refusal: str | None = None
 
 
 @default_settings()  # Rounding in half precision would be read as the trainer's doing.
@@ -77,27 +56,28 @@ def _loss(labels: Any, outputs: Any) -> Any:
     return -tf.reshape(tf.cast(labels, outputs.dtype), [-1]) * tf.reduce_sum(outputs, axis=-1)
 
 
-class Prober:
-    def __init__(self, trainer: Any) -> None:
+class KerasAdapter:
+    """Answers a `ProbeJob` for `train(model, loss, x, y, config)`."""
+
+    def __init__(self, trainer: Callable[..., object]) -> None:
         self._trainer = user.load_trainer(trainer, user.KERAS_FORM)
         self._loss = per_example_loss(_loss)
         self._seeder = Seeder()
 
-    def __call__(self, job: ProbeJob) -> Moved:
+    def __call__(self, job: ProbeJob) -> WeightChanges:
         model = _build(job.model, job.x.shape[1:])
         self._loss.compiled_mean = job.compiled_mean
         groups = list(model.trainable_weights), list(model.non_trainable_weights)
         before = [[weight.numpy() for weight in group] for group in groups]
+        x, y = job.x.copy(), job.y.copy()
         try:
             with self._seeder.fresh(job.config, np.random.default_rng(job.entropy)) as config:
-                user.train_in_place(
-                    self._trainer, model, self._loss, job.x.copy(), job.y.copy(), config
-                )
+                user.train_in_place(self._trainer, model, self._loss, x, y, config)
         except TrainerError:
             raise
         except Exception:
-            return Moved([], [], traceback.format_exc())
-        trainable, other = (
+            return WeightChanges([], [], traceback.format_exc())
+        trainable, non_trainable = (
             [(weight.numpy().astype(float) - start).ravel() for weight, start in zip(*pair)]
             for pair in zip(groups, before)
         )
@@ -106,4 +86,4 @@ class Prober:
                 "The trainer never called the loss that it was given. Probes bring their own: "
                 "take each example's gradient of loss(labels, outputs)."
             )
-        return Moved(trainable, other)
+        return WeightChanges(trainable, non_trainable)
