@@ -7,10 +7,11 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from oracles import assert_close, clipped_sum_by_loop, flat
+from oracles import assert_close, clipped_sum_by_loop, flat, linear
 
 import tfaudit
-from tfaudit.dp import devices
+from tfaudit.dp import devices, loop, updates
+from tfaudit.dp.step import Mechanism, PrivateStep
 from tfaudit.mechanism import batches
 from tfaudit.mechanism.neighbours import Change
 from tfaudit.tasks.classification import Classification
@@ -45,8 +46,9 @@ def with_config(**changes):
 
 
 def finals(engine, arm, runs):
+    """Without the step count and the rate, which are all that plain SGD keeps."""
     return np.array(
-        [np.concatenate([w.ravel() for w in weights]) for weights in engine.train(arm, runs)]
+        [np.concatenate([w.ravel() for w in state[:-2]]) for state in engine.train(arm, runs)]
     )
 
 
@@ -73,6 +75,71 @@ def test_a_whole_run_equals_a_plain_loop_alone_and_stacked(kind, xla, sampling):
             variable.assign_sub(0.3 / 10 * part.reshape(variable.shape))
     assert_close(finals(engine, arm, runs[1:])[0] - start, flat(model) - start, 1e-3)
     assert_close(finals(engine, arm, runs)[1] - start, flat(model) - start, 1e-3)
+
+
+OPTIMIZERS = {
+    "momentum": lambda: keras.optimizers.SGD(0.1, 0.9, nesterov=True, global_clipnorm=0.1),
+    "adamw": lambda: keras.optimizers.AdamW(
+        keras.optimizers.schedules.CosineDecay(0.0, 4, warmup_target=0.01, warmup_steps=2), 0.5
+    ),
+    "nadam": lambda: keras.optimizers.Nadam(0.01),
+    "averaged": lambda: keras.optimizers.RMSprop(
+        0.01,
+        use_ema=True,
+        ema_momentum=0.5,
+        ema_overwrite_frequency=3,
+        gradient_accumulation_steps=2,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_any_optimizer_gives_the_weights_of_keras_stacked_and_across_stretches(name, monkeypatch):
+    monkeypatch.setattr(batches, "_MOST_ROWS_DRAWN", 160)
+
+    def build():
+        keras.utils.set_random_seed(0)
+        dense = keras.layers.Dense(3, kernel_constraint=keras.constraints.MaxNorm(1.0))
+        return keras.Sequential([keras.Input(X.shape[1:]), keras.layers.Flatten(), dense])
+
+    model, optimizer = build(), keras.optimizers.serialize(OPTIMIZERS[name]())
+    setup = TrainingSetup(X, Y, Classification(3), build, model.get_weights(), optimizer=optimizer)
+    arm = dataclasses.replace(
+        with_config(l2_norm_clip=1e6, batch_size=40, epochs=8), change=CHANGE[:0]
+    )
+    done, start = Engine(setup, stack=2)(Job(arm, (0,), (0, 1))), model(X[:2]).numpy()
+    model.compile(OPTIMIZERS[name](), keras.losses.SparseCategoricalCrossentropy(True))
+    model.fit(X, Y, batch_size=40, epochs=8, verbose=0)
+    assert_close(done.observations[1].logits - start, model(X[:2]).numpy() - start, 1e-3)
+
+
+@pytest.mark.parametrize("rule", [updates.InPlace, updates.Stateless])
+def test_the_loop_shows_the_weights_after_each_step(rule):
+    model, optimizer = linear(1), keras.optimizers.SGD(1.0)
+    optimizer.build(model.trainable_variables) if rule is updates.InPlace else None
+    rule = rule(model, optimizer)
+    state = [model.get_weights()[0], *rule.slots] if hasattr(rule, "slots") else []
+    ones = loop.Batches(
+        lambda rows: (tf.ones((1, 1)), rows >= 0), tf.zeros(3, "int32"), tf.range(4)
+    )
+
+    def observe(seen, number, weights):
+        return seen + tf.one_hot(number, 3) * weights[0][0, 0]
+
+    step, secret = PrivateStep(model, model, 1, xla=True), tf.zeros((2, 4), "uint32")
+    arguments = (
+        step,
+        rule,
+        state,
+        ones,
+        Mechanism.of(0.5, 0, 1),
+        secret,
+        (0, 3),
+        observe,
+        tf.zeros(3),
+    )
+    _, seen = tf.function(lambda: loop.train(*arguments), jit_compile=True, autograph=False)()
+    np.testing.assert_allclose(seen, [-0.5, -1, -1.5], rtol=1e-6)
 
 
 def test_noise_and_batches_are_independent_across_sides_and_stacked_models():
@@ -161,7 +228,7 @@ def test_a_model_that_xla_cannot_compile_trains_without_it():
 def test_training_is_one_xla_program_at_full_precision_and_compiles_once():
     engine, _ = engine_and_model(xla=True)
     runs = [engine.draw_run(ARM, np.random.default_rng(seed)) for seed in range(2)]
-    program = engine.compiler_ir(ARM, runs, "hlo")
+    program = engine.program.experimental_get_compiler_ir(*engine.arguments(ARM, runs))(stage="hlo")
     assert program.count("HloModule") == 1
     assert not re.search(r"\b(infeed|outfeed|send|recv|custom-call)\(", program)
     products = [line for line in program.splitlines() if " dot(" in line]
@@ -178,7 +245,7 @@ def test_a_fresh_start_is_glorot_times_the_scale():
     fixed, first, second = (
         engine.draw_run(
             dataclasses.replace(ARM, start=Start(fresh, 2.0)), np.random.default_rng(seed)
-        ).start
+        ).state
         for seed, fresh in enumerate([False, True, True])
     )
     np.testing.assert_array_equal(fixed[0], 2 * model.get_weights()[0])

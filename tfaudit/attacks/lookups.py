@@ -4,6 +4,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from tfaudit import internals
+
 _LAYERS = (
     keras.layers.Embedding,
     keras.layers.IntegerLookup,
@@ -22,7 +24,7 @@ def looks_inputs_up(model: keras.Model, x: np.ndarray) -> bool:
 
     Bytes that are only cast back, as an image's are, are no ids.
     """
-    if any(isinstance(layer, _LAYERS) for layer in model._flatten_layers()):
+    if any(isinstance(layer, _LAYERS) for layer in internals.layers_in(model)):
         return True
     traced = tf.function(lambda batch: model(batch), autograph=False).get_concrete_function(x[:1])
     inputs = traced.inputs[:1]

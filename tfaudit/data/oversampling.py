@@ -12,6 +12,7 @@ from tfaudit.data.pipelines import (
     BATCHING,
     MAPPING,
     ONE_FOR_ONE,
+    Dataset,
     before,
     inner_operations,
     is_batched,
@@ -20,6 +21,7 @@ from tfaudit.data.pipelines import (
     stages,
 )
 from tfaudit.errors import SettingError
+from tfaudit.internals import stage_of
 
 _JOINING = ("Concatenate", "DirectedInterleave")
 _READERS = ("TFRecord", "TextLine", "CSVD", "FixedLengthRecord", "GeneratorD", "LoadD", "SqlD")
@@ -43,7 +45,11 @@ def refuse_reuse(dataset: tf.data.Dataset) -> None:
     ]
     endless = dataset.cardinality() == tf.data.INFINITE_CARDINALITY
     for stage in found:
-        repeats = kind_of(stage) == "Repeat" and int(stage._count) != 1 and stage not in constants
+        repeats = (
+            kind_of(stage) == "Repeat"
+            and int(stage_of(stage).setting) != 1
+            and stage not in constants
+        )
         if endless or repeats or "RepeatDataset" in inner_operations(stage):
             raise SettingError(f"The tf.data set repeats its records with repeat(), {_REMEDY}")
     for stage in reversed(found):
@@ -54,10 +60,10 @@ def refuse_reuse(dataset: tf.data.Dataset) -> None:
             )
 
 
-def _branches_overlap(stage: Any) -> bool:
+def _branches_overlap(stage: Dataset) -> bool:
     """Branches from one source may share out its records, as the folds of a validation do."""
 
-    def selections(stage: Any) -> list[Any]:
+    def selections(stage: Dataset) -> list[Dataset]:
         stage = before(stage, (*ONE_FOR_ONE, *MAPPING, *BATCHING))
         parts = sources(stage) if kind_of(stage) in _JOINING else []
         return [found for part in parts for found in selections(part)] or [stage]
@@ -70,21 +76,21 @@ def _branches_overlap(stage: Any) -> bool:
     return False
 
 
-def _pairs_with_others(stage: Any) -> bool:
+def _pairs_with_others(stage: Dataset) -> bool:
     """Branches from one source may be zipped while they keep step, as inputs and labels do."""
     for group in _by_origin(sources(stage)):
         for part in (part for branch in group for part in stages(branch)):
             own = not all(part in stages(branch) for branch in group)
-            reorders = kind_of(part) == "Shuffle" and (own or part._reshuffle_each_iteration)
+            reorders = kind_of(part) == "Shuffle" and (own or stage_of(part).setting)
             if reorders or (own and kind_of(part) == "Skip"):
                 return True
     return False
 
 
-def _multiplies(stage: Any) -> bool:
+def _multiplies(stage: Dataset) -> bool:
     """flat_map may load the records that a name stands for, but not make several of one."""
-    [source], [wrapped] = sources(stage), stage._functions()
-    operations, function = inner_operations(stage), wrapped.function
+    [source], [(given, function)] = sources(stage), stage_of(stage).functions
+    operations = inner_operations(stage)
     if not _is_dense(source):  # Windows, which are the records from here on.
         return False
     if _are_names(source) or any(name.startswith(_READERS) for name in operations):
@@ -95,13 +101,13 @@ def _multiplies(stage: Any) -> bool:
         return rereads and len(list(source.take(2))) > 1
 
     def surplus(*element: Any) -> tf.Tensor:
-        made = wrapped._func(*element).reduce(0, lambda count, _: count + 1)
+        made = given(*element).reduce(0, lambda count, _: count + 1)
         return made - (tf.shape(tf.nest.flatten(element)[0])[0] if is_batched(source) else 1)
 
     return bool(source.map(surplus).reduce(0, tf.maximum) > 0)
 
 
-def _splits_records(stage: Any) -> bool:
+def _splits_records(stage: Dataset) -> bool:
     """unbatch after a map that gave each record a new axis."""
     [source] = sources(stage)
     start = before(source, (*ONE_FOR_ONE, *MAPPING))
@@ -111,14 +117,16 @@ def _splits_records(stage: Any) -> bool:
     return (last or 0) > (first or 0)
 
 
-def _mixes_a_batch(stage: Any) -> bool:
+def _mixes_a_batch(stage: Dataset) -> bool:
     """Changes the last record of a batch, and looks at the others."""
     [source] = sources(stage)
     if not (is_batched(source) and _is_dense(source) and _is_dense(stage)):
         return False
 
+    [(function, _)] = stage_of(stage).functions
+
     def mapped(batch: Any) -> list[np.ndarray]:
-        applied = tf.data.Dataset.from_tensors(batch).map(stage._functions()[0]._func)
+        applied = tf.data.Dataset.from_tensors(batch).map(function)
         return [np.asarray(part) for part in tf.nest.flatten(next(applied.as_numpy_iterator()))]
 
     def with_last(part: np.ndarray, last: Any) -> np.ndarray:
@@ -158,22 +166,22 @@ _CHECKS = {
 }
 
 
-def _is_dense(stage: Any) -> bool:
+def _is_dense(stage: Dataset) -> bool:
     return all(isinstance(spec, tf.TensorSpec) for spec in tf.nest.flatten(stage.element_spec))
 
 
-def _are_names(stage: Any) -> bool:
+def _are_names(stage: Dataset) -> bool:
     """Whether each element is just a file's name or number."""
     spec = stage.element_spec
     return isinstance(spec, tf.TensorSpec) and spec.shape.rank == 0 and not spec.dtype.is_floating
 
 
-def _by_origin(branches: list[Any]) -> list[list[Any]]:
+def _by_origin(branches: list[Dataset]) -> list[list[Dataset]]:
     """The groups of branches that have one source. Equal arrays are one source."""
 
-    def origin(branch: Any) -> Hashable:
+    def origin(branch: Dataset) -> Hashable:
         root = list(stages(branch))[-1]
-        return _digest(root._tensors) if kind_of(root) == "TensorSlice" else id(root)
+        return _digest(stage_of(root).setting) if kind_of(root) == "TensorSlice" else id(root)
 
     groups = collections.defaultdict(list)
     for branch in branches:
@@ -181,7 +189,7 @@ def _by_origin(branches: list[Any]) -> list[list[Any]]:
     return [group for group in groups.values() if len(group) > 1]
 
 
-def _contents(stage: Any) -> collections.Counter[bytes]:
+def _contents(stage: Dataset) -> collections.Counter[bytes]:
     elements = stage.as_numpy_iterator()
     return collections.Counter(_digest(tf.nest.flatten(element)) for element in elements)
 

@@ -4,19 +4,20 @@ from collections.abc import Iterable, Iterator
 
 import keras
 
+from tfaudit import internals
 from tfaudit.errors import SettingError
 
 
 def walk(layer: keras.Layer, path: str = "") -> Iterator[tuple[str, keras.Layer]]:
-    """Every layer at any depth, with its path. Only models list their layers publicly."""
+    """Every layer at any depth, with its path."""
     path += layer.name
     yield path, layer
-    for child in layer._flatten_layers(include_self=False, recursive=False):
+    for child in internals.layers_in(layer, recursive=False):
         yield from walk(child, path + "/")
 
 
 def unique_layers(model: keras.Layer) -> list[keras.Layer]:
-    return list({id(layer): layer for _, layer in walk(model)}.values())
+    return [model, *internals.layers_in(model)]
 
 
 def is_seed(variable: keras.Variable) -> bool:

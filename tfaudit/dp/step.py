@@ -14,6 +14,9 @@ from tfaudit.dp.devices import has_gpu
 from tfaudit.dp.gradients.forms import Form, Keep
 from tfaudit.dp.gradients.per_example import Loss, example_gradients
 
+Tensors = list[tf.Tensor]
+Fetch = Callable[[tf.Tensor], tuple[Any, tf.Tensor]]
+
 _CHUNKS_AT_ONCE = 2  # Outside XLA, chunks overlap. That fills cores better than splitting each op.
 _TOLERATED_DOUBT = 2.0**-12  # Of a squared norm.
 
@@ -21,9 +24,13 @@ _TOLERATED_DOUBT = 2.0**-12  # Of a squared norm.
 class Mechanism(NamedTuple):
     """The numbers of a step. As tensors, so that changing one compiles nothing anew."""
 
-    l2_norm_clip: Any
-    noise_multiplier: Any
-    batch_size: Any
+    l2_norm_clip: tf.Tensor
+    noise_multiplier: tf.Tensor
+    batch_size: tf.Tensor
+
+    @classmethod
+    def of(cls, l2_norm_clip: float, noise_multiplier: float, batch_size: int) -> "Mechanism":
+        return cls(*(tf.cast(n, tf.float32) for n in (l2_norm_clip, noise_multiplier, batch_size)))
 
 
 class Batch(NamedTuple):
@@ -34,10 +41,10 @@ class Batch(NamedTuple):
     models share it, so that they run the same number of chunks.
     """
 
-    fetch: Callable[[tf.Tensor], tuple[Any, tf.Tensor]]
-    begin: Any
-    end: Any
-    longest: Any
+    fetch: Fetch
+    begin: tf.Tensor
+    end: tf.Tensor
+    longest: tf.Tensor
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,8 +75,8 @@ class PrivateStep:
         mechanism: Mechanism,
         secret: tf.Tensor,
         step: tf.Tensor,
-        leads: bool = True,
-    ) -> list[tf.Tensor]:
+        leads: bool,
+    ) -> Tensors:
         """The noisy mean gradient. Replicas' results add up to it: the one that `leads` adds the
         noise and the weight regularizers, and the others only their examples."""
         sizes = [math.prod(weight.shape) for weight in weights]
@@ -78,7 +85,7 @@ class PrivateStep:
             noise.standard_normal(secret[0], step, sum(sizes)) if leads else tf.zeros(sum(sizes))
         )
 
-        def add_chunk(chunk: tf.Tensor, totals: list[tf.Tensor]) -> tuple[Any, ...]:
+        def add_chunk(chunk: tf.Tensor, totals: Tensors) -> tuple[tf.Tensor, Tensors]:
             done = chunk * self.chunk_size
             size = (
                 self.chunk_size if self.xla else tf.minimum(self.chunk_size, batch.longest - done)
@@ -109,7 +116,7 @@ class PrivateStep:
 
     def clipped_sums(
         self, weights: Sequence[tf.Tensor], examples: Any, keys: tf.Tensor, limits: tf.Tensor
-    ) -> list[tf.Tensor]:
+    ) -> Tensors:
         """The sum of one chunk's gradients, each clipped to its limit.
 
         It is traced once, so `fit` checks and then trains with the very same graph.
@@ -121,19 +128,19 @@ class PrivateStep:
         return self._traced.get_concrete_function(weights, *specs)(weights, *chunk)
 
     @functools.cached_property
-    def _traced(self) -> Any:
+    def _traced(self) -> tf.types.experimental.PolymorphicFunction:
         return tf.function(self._clipped_sums, autograph=False)
 
     def _clipped_sums(
-        self, weights: list[tf.Tensor], examples: Any, keys: tf.Tensor, limits: tf.Tensor
-    ) -> list[tf.Tensor]:
+        self, weights: Tensors, examples: Any, keys: tf.Tensor, limits: tf.Tensor
+    ) -> Tensors:
         as_given = isinstance(examples, dict) and "lengths" not in examples
         inputs = examples["x"] if as_given and not (self.xla or self.stacked) else None
         forms = example_gradients(self.model, self.loss, weights, examples, keys, inputs)
         squares, doubt = map(sum, zip(*(form.squared_norms() for form in forms), strict=True))
         finite, doubtful = tf.math.is_finite(squares), doubt > _TOLERATED_DOUBT * squares
 
-        def sums(forms: list[Form], squares: tf.Tensor, keep: Keep) -> list[tf.Tensor]:
+        def sums(forms: list[Form], squares: tf.Tensor, keep: Keep) -> Tensors:
             scales = limits / tf.maximum(tf.sqrt(squares), limits)
             scales = tf.where(finite & (limits > 0), scales, 0.0)
             totals = (
@@ -149,7 +156,7 @@ class PrivateStep:
             mask = tf.reshape(finite, [-1] + [1] * (values.shape.rank - 1))
             return tf.where(mask, values, tf.zeros((), values.dtype))
 
-        def with_care() -> list[tf.Tensor]:
+        def with_care() -> Tensors:
             # Only a doubtful example's own norm changes: no record may alter what others add.
             precise = [form.precise() for form in forms]
             closer = sum(form.squared_norms().at_most for form in precise)

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Iterator
 import keras
 import tensorflow as tf
 
+from tfaudit import internals
 from tfaudit.dp.gradients import graphs
 from tfaudit.dp.gradients.scope import ExampleScope
 from tfaudit.dp.layers import walk
@@ -58,7 +59,9 @@ def _layer_problem(layer: keras.Layer) -> str | None:
         return "blends the examples of a batch, so one record would reach several. Remove it."
     if getattr(layer, "stateful", False):
         return "is stateful, so it carries one example into the next. Use stateful=False."
-    if any(v.trainable and v.overwrite_with_gradient for v in layer._trainable_variables):
+    if any(
+        v.trainable and v.overwrite_with_gradient for v in internals.own_trainable_variables(layer)
+    ):
         return (
             "sets its scales from the data through their gradients, as float8 layers do, and "
             "noise would destroy them. Train it in float32 or mixed precision, and quantize after."
@@ -117,7 +120,7 @@ def _is_adapted(layer: keras.Layer) -> bool:
             layer.adapt_mean.numpy().any() or any(layer.adapt_variance.numpy().ravel() != 1)
         )
     if isinstance(layer, (layers.StringLookup, layers.IntegerLookup)):
-        return not layer._has_input_vocabulary and bool(layer.get_vocabulary(False))
+        return not internals.was_given_vocabulary(layer) and bool(layer.get_vocabulary(False))
     if isinstance(layer, layers.Discretization):
         return layer.num_bins is not None and bool(layer.bin_boundaries)
     # These keep what they learn in layers of the kinds above. Of any other, nothing is known.
@@ -129,7 +132,7 @@ def validate_strategy(
     strategy: tf.distribute.Strategy, model: keras.Model, optimizer: keras.Optimizer
 ) -> None:
     """Replicas in other processes would draw their own batches."""
-    if type(strategy).__name__ == "_DefaultDistributionStrategy":
+    if type(strategy).__name__.endswith("DefaultDistributionStrategy"):
         return
     if not isinstance(strategy, (tf.distribute.MirroredStrategy, tf.distribute.OneDeviceStrategy)):
         raise SettingError(
@@ -138,7 +141,7 @@ def validate_strategy(
         )
     homes = {
         "model": model.distribute_strategy,
-        "optimizer": optimizer.inner_optimizer._distribution_strategy,
+        "optimizer": internals.strategy_of(optimizer),
     }
     refuse(
         f"The {name} was made outside the strategy's scope. Make it under `with strategy.scope()`."

@@ -26,6 +26,7 @@ class TrainingSetup:
         trainer: None for the built-in engine.
         keras_state: what a worker must share with this process to build the same model.
         likeness: tells whether it did.
+        optimizer: the engine's, as Keras serializes it. By default SGD at the config's rate.
     """
 
     x: np.ndarray
@@ -36,6 +37,7 @@ class TrainingSetup:
     trainer: Callable[..., Any] | None = None
     keras_state: KerasState | None = None
     likeness: Likeness | None = None
+    optimizer: dict[str, Any] | None = None
 
     @property
     def accuracy_rows(self) -> np.ndarray:

@@ -4,7 +4,8 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 import tensorflow as tf
-from tensorflow.python.framework import op_def_registry
+
+from tfaudit.internals import nodes_of, takes_resource
 
 # Any other operation on a variable, a table or a queue is taken to change it.
 _READS = (
@@ -21,19 +22,12 @@ class Operation(NamedTuple):
 
 
 def operations(graph: tf.Graph) -> list[Operation]:
-    definition = graph.as_graph_def()
-    nested = (node for function in definition.library.function for node in function.node_def)
-    return [Operation(node.op, node.name) for node in (*definition.node, *nested)]
+    return [Operation(node.op, node.name) for node in nodes_of(graph)]
 
 
 def writes(found: Iterable[Operation]) -> list[Operation]:
     """The operations that may store something for later."""
-
-    def takes_state(kind: str) -> bool:
-        arguments = getattr(op_def_registry.get(kind), "input_arg", ())
-        return any(argument.type == tf.resource.as_datatype_enum for argument in arguments)
-
-    return [op for op in found if op.type not in _READS and takes_state(op.type)]
+    return [op for op in found if op.type not in _READS and takes_resource(op.type)]
 
 
 def has_control_flow(found: Iterable[Operation]) -> bool:

@@ -17,11 +17,12 @@ import tensorflow as tf
 
 from tfaudit.dp.gradients import graphs
 from tfaudit.dp.gradients.forms import Explicit, Form
-from tfaudit.dp.gradients.scope import ExampleScope, replaced
+from tfaudit.dp.gradients.scope import ExampleScope
 from tfaudit.dp.gradients.shortcuts import InexactError, Shortcuts
 from tfaudit.dp.gradients.trunk import find_trunk, run_trunk
 from tfaudit.dp.validation import layer_problems, refuse, trace_problems
 from tfaudit.errors import SettingError
+from tfaudit.internals import NOT_INLINED, replaced
 
 Loss = Callable[[Any], tf.Tensor]
 """Calls the model on a batch (any nest of tensors) and returns its loss."""
@@ -65,7 +66,7 @@ def example_gradients(
 
     # oneDNN pairs a pooling with its gradient only if it meets them in order. Inlined into a loop,
     # that order is left to chance, and the unpaired gradient is 15 times slower.
-    @tf.function(autograph=False, experimental_attributes={"_noinline": True})
+    @tf.function(autograph=False, experimental_attributes=NOT_INLINED)
     def through_trunk() -> list[list[Form]]:
         outputs, backward = run_trunk(trunk, value_of, inputs)
         uses, [upstream] = for_each(known=[(trunk[-1], outputs)])

@@ -10,8 +10,9 @@ import tensorflow as tf
 from tfaudit.dp.gradients import graphs, group_norm
 from tfaudit.dp.gradients.forms import Form
 from tfaudit.dp.gradients.rules import Rule, rule_for
-from tfaudit.dp.gradients.scope import ExampleScope, replaced
+from tfaudit.dp.gradients.scope import ExampleScope
 from tfaudit.dp.layers import unique_layers
+from tfaudit.internals import replaced
 
 
 class InexactError(Exception):

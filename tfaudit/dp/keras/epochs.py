@@ -4,7 +4,6 @@ import dataclasses
 import time
 
 import keras
-import numpy as np
 import tensorflow as tf
 
 from tfaudit.dp import noise
@@ -105,9 +104,9 @@ class FitCall:
                 )
                 at_end = accounting.epsilon_spent([*self.ledger.spends(), rest], self.delta)
             levels.append(level)
-            numbers = private.optimizer.l2_norm_clip, level, self.config.batch_size
+            mechanism = Mechanism.of(private.optimizer.l2_norm_clip, level, self.config.batch_size)
             began = time.perf_counter()
-            self.program(schedule, first, last, Mechanism(*map(np.float32, numbers)), secret)
+            self.program(schedule, tf.constant([first, last]), mechanism, secret)
             pace = (time.perf_counter() - began) / (last - first)
             self._stretch = max(min(int(_STRETCH_SECONDS / pace), 16 * self._stretch), 1)
             callbacks.on_train_batch_end(last - 1, {"epsilon": at_end})

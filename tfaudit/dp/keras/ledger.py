@@ -271,17 +271,3 @@ def charges_from(budget: Any) -> list[Charge]:
     except TypeError:
         pass
     raise SettingError(f"Expected a private model's budget() or a DPConfig, not {budget!r:.200}.")
-
-
-class Format1Rows(tf.__internal__.tracking.Trackable):
-    """Stands where checkpoints of format 1 have a variable, and hands its rows to the ledger."""
-
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger = ledger
-
-    def _serialize_to_tensors(self) -> dict[str, tf.Tensor]:
-        return {"VARIABLE_VALUE": tf.zeros((0, 5), tf.float64)}
-
-    def _restore_from_tensors(self, tensors: dict[str, tf.Tensor]) -> None:
-        if len(rows := tensors["VARIABLE_VALUE"].numpy()):
-            self._ledger.load_format_1(rows)

@@ -9,15 +9,16 @@ from typing import Any, NoReturn
 import keras
 import numpy as np
 
+from tfaudit import internals
 from tfaudit.dp import validation
 from tfaudit.dp.keras import preflight
 from tfaudit.dp.keras.epochs import FitCall, noise_multiplier
 from tfaudit.dp.keras.examples import Examples, gather_examples
-from tfaudit.dp.keras.ledger import Charge, Format1Rows, Ledger, charges_from, new_tag
+from tfaudit.dp.keras.ledger import Charge, Ledger, charges_from, new_tag
 from tfaudit.dp.keras.monitoring import Monitor
 from tfaudit.dp.keras.optimizer import DPOptimizer
 from tfaudit.dp.keras.statement import privacy_statement, why_withheld
-from tfaudit.dp.keras.training import Training
+from tfaudit.dp.keras.training import CompiledTraining
 from tfaudit.dp.layers import paths_of
 from tfaudit.errors import SettingError, require_count, require_number
 from tfaudit.mechanism import accounting
@@ -56,9 +57,10 @@ class PrivateModel(keras.Model):
         super().__init__(**{"name": f"private_{model.name}", "autocast": False, **kwargs})
         self.model = model
         self._ledger = Ledger(model)
-        self._ledger_variable = Format1Rows(self._ledger)
+        # Where checkpoints of format 1 have their rows.
+        self._ledger_variable = internals.checkpoint_listener(self._ledger.load_format_1)
         self._public: frozenset[str] = frozenset()
-        self._training: Training | None = None
+        self._training: CompiledTraining | None = None
         if hasattr(model, "output_names"):
             self.output_names = model.output_names
         self.built = model.built
@@ -127,7 +129,7 @@ class PrivateModel(keras.Model):
         )
         self._jit_as_asked = kwargs.get("jit_compile", "auto")
         compiled = {"loss": loss, "loss_weights": loss_weights, "run_eagerly": self.run_eagerly}
-        self._training = Training(
+        self._training = CompiledTraining(
             self.model, optimizer, {**compiled, "jit_compile": self._jit_as_asked}
         )
 
@@ -213,8 +215,10 @@ class PrivateModel(keras.Model):
 
     def _build_for(self, examples: Examples) -> None:
         strategy = self.model.distribute_strategy
-        validation.validate_strategy(self.distribute_strategy, self.model, self.optimizer)
-        validation.validate_strategy(strategy, self.model, self.optimizer)
+        validation.validate_strategy(
+            self.distribute_strategy, self.model, self.optimizer.inner_optimizer
+        )
+        validation.validate_strategy(strategy, self.model, self.optimizer.inner_optimizer)
         with strategy.scope():
             if not self.built:  # From shapes alone, so that no layer learns from a real record.
                 self(preflight.synthetic(examples).as_tensors()["x"])

@@ -9,10 +9,9 @@ import numpy as np
 import tensorflow as tf
 
 from tfaudit.dp import noise
-from tfaudit.dp.gradients.scope import replaced
 from tfaudit.dp.keras.ledger import OWN_LOOP, mark_unknown
 from tfaudit.dp.step import Batch, Mechanism, PrivateStep
-from tfaudit.dp.validation import validate_strategy
+from tfaudit.dp.updates import InPlace, replica
 from tfaudit.errors import SettingError, require_count, require_number
 
 _LARGEST_DEFAULT_CHUNK = 320
@@ -143,36 +142,6 @@ class DPOptimizer(keras.optimizers.Optimizer):
         return cls(**{**config, "optimizer": inner})
 
 
-def _replica() -> int:
-    return int(tf.get_static_value(tf.distribute.get_replica_context().replica_id_in_sync_group))
-
-
-def apply_private_step(
-    optimizer: DPOptimizer,
-    step: PrivateStep,
-    batch: Batch,
-    mechanism: Mechanism,
-    secret: Any,
-    number: Any,
-) -> None:
-    """One update of the model's variables, from this replica's part of the batch."""
-    validate_strategy(tf.distribute.get_strategy(), step.model, optimizer)
-    variables, replicas = step.model.trainable_variables, tf.distribute.get_replica_context()
-    weights = [tf.convert_to_tensor(variable.value) for variable in variables]
-    gradients = step.gradient(weights, batch, mechanism, secret, number, leads=_replica() == 0)
-    if replicas.num_replicas_in_sync == 1:
-        optimizer.inner_optimizer.apply(gradients, variables)
-        return
-
-    # On a replica, Keras would clip or accumulate that replica's part, which lacks the noise.
-    def apply_once(strategy: tf.distribute.Strategy, totals: Any) -> None:
-        total = strategy.experimental_local_results(totals)[0]
-        with replaced(strategy.extended, "_use_merge_call", lambda: False):  # They have merged.
-            optimizer.inner_optimizer.apply(total, variables)
-
-    replicas.merge_call(apply_once, (replicas.all_reduce("SUM", gradients),))
-
-
 @tf.autograph.experimental.do_not_convert
 def private_step(
     model: keras.Model,
@@ -217,15 +186,14 @@ def private_step(
         ), positions >= 0
 
     mark_unknown(model, OWN_LOOP)
-    randomness = optimizer.randomness
-    settings = (tf.convert_to_tensor(randomness.loop_settings[name]) for name in _SETTINGS)
-    apply_private_step(
-        optimizer,
-        PrivateStep(model, lambda examples: loss(*examples), chunk_size, xla=True),
-        Batch(fetch, 0, size, size),
-        Mechanism._make([*settings, float(batch_size)]),
-        tf.constant(
-            randomness.loop_secret + np.array([[0], [_replica()]], np.uint32)
-        ),  # Own masks.
+    randomness, (index, _) = optimizer.randomness, replica()
+    step = PrivateStep(model, lambda examples: loss(*examples), chunk_size, xla=True)
+    mechanism = Mechanism.of(batch_size=batch_size, **randomness.loop_settings)
+    secret = tf.constant(randomness.loop_secret + np.array([[0], [index]], np.uint32))  # Own masks.
+    number, own = (
         tf.convert_to_tensor(randomness.loop_steps.assign_add(1)),
+        Batch(fetch, 0, size, size),
+    )
+    InPlace(model, optimizer.inner_optimizer).on_replica(
+        lambda weights: step.gradient(weights, own, mechanism, secret, number, leads=index == 0)
     )

@@ -12,9 +12,11 @@ import tensorflow as tf
 
 from tfaudit.dp.devices import Survey
 from tfaudit.dp.gradients.per_example import Loss
-from tfaudit.dp.gradients.scope import ExampleScope, replaced
+from tfaudit.dp.gradients.scope import ExampleScope
 from tfaudit.dp.keras.examples import Examples
+from tfaudit.dp.layers import unique_layers
 from tfaudit.dp.step import PrivateStep
+from tfaudit.internals import replaced
 
 _SAMPLE_SIZE = 12
 _COMPARED = 2
@@ -204,7 +206,7 @@ class Checks:
                 yield from self._mixing_problems(sample, starved)
         half = any(
             layer.compute_dtype.endswith("16")
-            for layer in self.model._flatten_layers()
+            for layer in unique_layers(self.model)
             if layer.compute_dtype
         )
         own, shared = (0.3, 3e-2) if half else (0.02, 1e-4)

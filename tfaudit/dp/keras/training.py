@@ -1,28 +1,31 @@
 """The compiled part of `fit`: a stretch of private steps over data held on the device."""
 
 import dataclasses
-from collections.abc import Callable, Iterable
+import functools
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from tfaudit.dp import devices, noise
+from tfaudit import internals
+from tfaudit.dp import devices, loop, noise
 from tfaudit.dp.keras import preflight
 from tfaudit.dp.keras.examples import Examples, unpadded
-from tfaudit.dp.keras.optimizer import DPOptimizer, apply_private_step
-from tfaudit.dp.step import Batch, Mechanism, PrivateStep
+from tfaudit.dp.keras.optimizer import DPOptimizer
+from tfaudit.dp.step import Mechanism, PrivateStep
+from tfaudit.dp.updates import InPlace
 from tfaudit.dp.validation import refuse
 from tfaudit.mechanism.batches import draw_schedule
 from tfaudit.mechanism.config import DPConfig
 from tfaudit.mechanism.samplers.base import Schedule
 
-Program = Callable[[Schedule, int, int, Mechanism, tf.Tensor], None]
+Program = Callable[[Schedule, tf.Tensor, Mechanism, tf.Tensor], None]
 """Takes the steps of a schedule from a first up to a last, with a secret for their noise."""
 
 
-class Training:
+class CompiledTraining:
     """What `compile` was told, and the programs traced from it. None of it is saved."""
 
     def __init__(
@@ -30,11 +33,10 @@ class Training:
     ) -> None:
         self._model, self._optimizer = model, optimizer
         self._jit, self._eager = compiled["jit_compile"], compiled["run_eagerly"]
-        self._programs: dict[Any, Any] = {}
-        self._surveys: dict[Any, devices.Survey] = {}
+        self._programs: dict[Hashable, Callable[..., None]] = {}
+        self._surveys: dict[Hashable, devices.Survey] = {}
         self._objective = None
         if compiled["loss"] is not None:
-            # A model without weights lends Keras's matching of losses to outputs, and nothing else.
             self._objective = _Objective()
             if hasattr(model, "output_names"):
                 self._objective.output_names = model.output_names
@@ -68,7 +70,9 @@ class Training:
         # Running a model that writes would change it.
         checks = preflight.Checks(model, self.loss, self._loss_of, survey, examples, sample)
         if not survey.problems:
-            problems += checks.label_problems(self._objective.parts() if self._objective else [])
+            problems += checks.label_problems(
+                internals.compiled_losses(self._objective) if self._objective else []
+            )
             problems += checks.record_problems()
         xla = not self._eager and (survey.prefers_xla if self._jit == "auto" else bool(self._jit))
         step = PrivateStep(model, self.loss, chunk_size or survey.chunk_size(config), xla)
@@ -80,67 +84,38 @@ class Training:
         self._surveys[kind], data = survey, examples.as_tensors()
         if (kind, step.chunk_size) not in self._programs:
             self._programs[kind, step.chunk_size] = self._proven(step, data, config)
-        run = self._programs[kind, step.chunk_size]
+        return functools.partial(self._programs[kind, step.chunk_size], data)
 
-        def program(
-            schedule: Schedule, first: int, last: int, mechanism: Mechanism, secret: tf.Tensor
-        ) -> None:
-            run(data, schedule, np.int32(first), np.int32(last), mechanism, secret)
-
-        return program
-
-    def _proven(self, step: PrivateStep, data: Any, config: DPConfig) -> Any:
+    def _proven(self, step: PrivateStep, data: Any, config: DPConfig) -> Callable[..., None]:
         """A program that has been run for no steps, so that what fails has spent nothing."""
-        rng, run = np.random.default_rng(0), self._compile(step)
-        schedule = tf.nest.map_structure(tf.constant, draw_schedule(config, rng))
-        mechanism, secret = Mechanism(*np.ones(3, np.float32)), tf.constant(noise.draw_secret(rng))
-        try:
-            run(data, schedule, np.int32(0), np.int32(0), mechanism, secret)
-        except devices.XLA_ERRORS:
-            if not step.xla or self._jit != "auto":
-                raise
-            return self._proven(dataclasses.replace(step, xla=False), data, config)
-        return run
-
-    def _compile(self, step: PrivateStep) -> Any:
-        strategy = self._model.distribute_strategy
-        replicas = strategy.num_replicas_in_sync
+        rule, rng = InPlace(self._model, self._optimizer.inner_optimizer), np.random.default_rng(0)
 
         def run(
-            data: Any, schedule: Schedule, first: Any, last: Any, mechanism: Mechanism, secret: Any
+            data: Any, schedule: Schedule, span: tf.Tensor, mechanism: Mechanism, secret: tf.Tensor
         ) -> None:
-            def fetch(positions: tf.Tensor) -> tuple[Any, tf.Tensor]:
-                rows = tf.gather(schedule.rows, positions)
+            def fetch(rows: tf.Tensor) -> tuple[Any, tf.Tensor]:
                 examples = tf.nest.map_structure(lambda part: tf.gather(part, rows), data)
                 return examples, examples.get("share", rows >= 0)
 
-            def on_replica(number: tf.Tensor) -> None:
-                replica = tf.distribute.get_replica_context().replica_id_in_sync_group
-                begin, end = (tf.gather(schedule.offsets, number + side) for side in (0, 1))
-                begin, end = (
-                    begin + (end - begin) * (replica + side) // replicas for side in (0, 1)
-                )
-                batch = Batch(fetch, begin, end, end - begin)
-                apply_private_step(self._optimizer, step, batch, mechanism, secret, number)
-
-            def one_step(number: tf.Tensor) -> list[tf.Tensor]:
-                strategy.run(on_replica, (number,)) if replicas > 1 else on_replica(number)
-                return [number + 1]
-
-            tf.while_loop(lambda number: number < last, one_step, [first], parallel_iterations=1)
+            batches = loop.Batches(fetch, *schedule)
+            loop.train(step, rule, [], batches, mechanism, secret, tf.unstack(span))
 
         # XLA cannot compile the exchange between replicas.
-        return (
-            run
-            if self._eager
-            else tf.function(run, jit_compile=step.xla and replicas == 1, autograph=False)
-        )
+        xla = step.xla and self._model.distribute_strategy.num_replicas_in_sync == 1
+        program = run if self._eager else tf.function(run, jit_compile=xla, autograph=False)
+        schedule = tf.nest.map_structure(tf.constant, draw_schedule(config, rng))
+        secret = tf.constant(noise.draw_secret(rng))
+        try:
+            program(data, schedule, tf.constant([0, 0]), Mechanism.of(1, 1, 1), secret)
+        except devices.XLA_ERRORS:
+            if not xla or self._jit != "auto":
+                raise
+            return self._proven(dataclasses.replace(step, xla=False), data, config)
+        return program
 
 
 class _Objective(keras.Model):
-    def parts(self) -> list[keras.losses.Loss]:
-        """The loss of each output, once it has been called."""
-        return [part.loss for part in self._compile_loss._flat_losses]
+    """Has no weights. It lends Keras's matching of losses to outputs, and nothing else."""
 
 
 def _averaging(loss: Any) -> Any:

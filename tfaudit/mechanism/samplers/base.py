@@ -13,7 +13,7 @@ from tfaudit.errors import require_choice
 if TYPE_CHECKING:
     from tfaudit.mechanism.config import DPConfig
 
-SAMPLERS: dict[str, Sampler] = {}
+SAMPLERS: dict[str, type[Sampler]] = {}
 
 
 class Spend(NamedTuple):
@@ -45,7 +45,7 @@ class Sampler(abc.ABC):
     fixed_size: ClassVar[bool]
 
     def __init_subclass__(cls) -> None:
-        SAMPLERS[cls.name] = cls()
+        SAMPLERS[cls.name] = cls
 
     @abc.abstractmethod
     def draw(self, config: DPConfig, rng: np.random.Generator) -> Schedule:
@@ -66,7 +66,7 @@ class Sampler(abc.ABC):
 
 def sampler_named(name: str) -> Sampler:
     require_choice("sampling", name, SAMPLERS)
-    return SAMPLERS[name]
+    return SAMPLERS[name]()
 
 
 def most_uses(config: DPConfig) -> int:

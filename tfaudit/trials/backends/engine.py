@@ -2,15 +2,18 @@
 
 import copy
 import dataclasses
+import functools
 import math
 import time
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import keras
 import numpy as np
 import tensorflow as tf
 
-from tfaudit.dp import devices, noise
-from tfaudit.dp.step import Batch, Mechanism, PrivateStep
+from tfaudit.dp import devices, loop, noise
+from tfaudit.dp.step import Mechanism, PrivateStep, Tensors
+from tfaudit.dp.updates import Stateless
 from tfaudit.dp.validation import refuse
 from tfaudit.errors import SettingError
 from tfaudit.mechanism.batches import draw_schedule, stretches
@@ -23,36 +26,46 @@ _SLOT_ROUNDING = 16  # Arms with few changed records share one compiled program.
 
 
 class TrialInputs(NamedTuple):
-    """What differs from trial to trial."""
+    """What differs from trial to trial. `state` begins with the trainable weights."""
 
-    start: list[Any]
-    rows: Any
-    offsets: Any
-    secret: Any
-    canary_secret: Any
+    state: Tensors
+    rows: tf.Tensor
+    offsets: tf.Tensor
+    secret: tf.Tensor
+    canary_secret: tf.Tensor
+
+
+class Pushes(NamedTuple):
+    """Gradient canaries: for each weight, a gradient that joins steps by a record's law."""
+
+    by_weight: tf.Tensor
+    rate: tf.Tensor
+    round_length: tf.Tensor
+
+    def at(self, secret: tf.Tensor, weights: Tensors, step: tf.Tensor) -> Tensors:
+        # One draw for the round says in which of its steps a canary falls, if in any.
+        index = tf.range(self.by_weight.shape[0])
+        word, _ = noise.random_words(secret, step // self.round_length, index)
+        place = tf.cast(word, tf.float64) * 2.0**-32
+        first = tf.cast(step % self.round_length, tf.float64) * self.rate
+        added = tf.where((first <= place) & (place < first + self.rate), self.by_weight, 0.0)
+        parts = tf.split(added, [math.prod(weight.shape) for weight in weights])
+        return [tf.reshape(part, w.shape) for part, w in zip(parts, weights, strict=True)]
 
 
 class ArmInputs(NamedTuple):
     """What the trials of an arm have in common."""
 
-    x: Any
-    y: Any
-    slot_of_row: Any
-    present: Any
-    changed_x: Any
+    x: tf.Tensor
+    y: tf.Tensor
+    present: tf.Tensor
+    slot_of_row: tf.Tensor
+    changed_x: tf.Tensor
     mechanism: Mechanism
-    learning_rate: Any
-    steps: Any
-    longest: Any
-    pushes: Any
-
-
-class Pushes(NamedTuple):
-    """Gradient canaries. Each joins a step by the same law as a record."""
-
-    by_weight: Any
-    rate: Any
-    round_length: Any
+    learning_rate: tf.Tensor
+    steps: tf.Tensor
+    longest: tf.Tensor
+    pushes: Pushes | None
 
 
 class Engine:
@@ -69,7 +82,8 @@ class Engine:
         self._xla = self._survey.prefers_xla if xla is None else xla
         self._stack, self._xla_is_optional = stack, xla is None
         self._x = _compact(setup.x.reshape(len(setup.x), -1))
-        self._compiled: set[Any] = set()
+        self._rule = Stateless(model, keras.optimizers.get(setup.optimizer or "sgd"))
+        self._compiled: set[object] = set()
         self._compile_seconds = 0.0
         self.program = tf.function(self._train_stack, jit_compile=self._xla, autograph=False)
 
@@ -94,36 +108,38 @@ class Engine:
         seconds = time.perf_counter() - began - self._compile_seconds
         return FinishedJob(observations, seconds, devices.describe(self._xla))
 
-    def _train_whole(self, arm: Arm, rngs: list[np.random.Generator]) -> tuple[Any, Any]:
+    def _train_whole(
+        self, arm: Arm, rngs: list[np.random.Generator]
+    ) -> tuple[list[Tensors], list[Tensors]]:
         """The starting and final weights of each trial."""
-        starts = weights = [self._observer.draw_start(arm.start, rng) for rng in rngs]
+        starts = [self._observer.draw_start(arm.start, rng) for rng in rngs]
+        states = [start + self._rule.slots for start in starts]
         for config in stretches(arm.config):
             part = dataclasses.replace(arm, config=config)
-            pairs = zip(rngs, weights, strict=True)
-            weights = self.train(part, [self.draw_run(part, rng, start) for rng, start in pairs])
-        return starts, weights
+            states = self.train(part, list(map(self.draw_run, [part] * len(rngs), rngs, states)))
+        return starts, list(map(self._rule.finished, states))
 
-    def draw_run(self, arm: Arm, rng: np.random.Generator, start: Any = None) -> TrialInputs:
-        start = start or self._observer.draw_start(arm.start, rng)
+    def draw_run(
+        self, arm: Arm, rng: np.random.Generator, state: Tensors | None = None
+    ) -> TrialInputs:
+        state = state or self._observer.draw_start(arm.start, rng) + self._rule.slots
         schedule = draw_schedule(arm.config, rng)
-        return TrialInputs(start, *schedule, noise.draw_secret(rng), noise.draw_secret(rng)[0])
+        return TrialInputs(state, *schedule, noise.draw_secret(rng), noise.draw_secret(rng)[0])
 
-    def train(self, arm: Arm, runs: list[TrialInputs]) -> list[list[np.ndarray]]:
-        """The final trainable weights of each run."""
+    def train(self, arm: Arm, runs: list[TrialInputs]) -> list[Tensors]:
+        """The state that each run ends in."""
         stacked, shared, chunk_size = self.arguments(arm, runs)
-        signature = (
-            chunk_size,
-            *(tuple(p.shape) for p in tf.nest.flatten((stacked, shared)) if p is not None),
-        )
+        parts = tf.nest.flatten((stacked, shared))
+        signature = chunk_size, *(tuple(part.shape) for part in parts if part is not None)
         if signature not in self._compiled:
             began = time.perf_counter()
             self._compile(stacked, shared._replace(steps=tf.constant(0)), chunk_size)
             self._compiled.add(signature)
             self._compile_seconds += time.perf_counter() - began
-        finals = [weight.numpy() for weight in self.program(stacked, shared, chunk_size)]
-        return [[weight[index] for weight in finals] for index in range(len(runs))]
+        finals = [part.numpy() for part in self.program(stacked, shared, chunk_size)]
+        return [[part[index] for part in finals] for index in range(len(runs))]
 
-    def _compile(self, *arguments: Any) -> None:
+    def _compile(self, *arguments: object) -> None:
         try:
             self.program(*arguments)
         except devices.XLA_ERRORS:
@@ -131,12 +147,6 @@ class Engine:
                 raise
             self._xla, self.program = False, tf.function(self._train_stack, autograph=False)
             self.program(*arguments)
-
-    def compiler_ir(self, arm: Arm, runs: list[TrialInputs], stage: str) -> str:
-        """The XLA program for these runs, as text."""
-        return str(
-            self.program.experimental_get_compiler_ir(*self.arguments(arm, runs))(stage=stage)
-        )
 
     def arguments(self, arm: Arm, runs: list[TrialInputs]) -> tuple[TrialInputs, ArmInputs, int]:
         """The arguments of `program`."""
@@ -152,28 +162,27 @@ class Engine:
         slots = max(math.ceil(len(change.slots) / _SLOT_ROUNDING), 1) * _SLOT_ROUNDING
         changed_x = np.zeros((slots, self._x.shape[1]), np.float32)
         changed_x[: len(change.x)] = change.x.reshape(-1, self._x.shape[1])
-        numbers = config.l2_norm_clip, config.noise_multiplier, config.batch_size
         shared = ArmInputs(
             x=self._x,
             y=y,
             slot_of_row=slot_of_row,
             present=~np.isin(np.arange(config.size), change.slots[change.absent]),
             changed_x=changed_x,
-            mechanism=Mechanism(*map(np.float32, numbers)),
+            mechanism=Mechanism.of(config.l2_norm_clip, config.noise_multiplier, config.batch_size),
             learning_rate=np.float32(config.learning_rate),
             steps=np.int32(config.steps),
             longest=np.diff(stacked.offsets).max(0),
-            pushes=self._pushes(arm, runs[0].start),
+            pushes=self._pushes(arm),
         )
         stacked, shared = tf.nest.map_structure(_as_tensor, (stacked, shared))
         return stacked, shared, self._survey.chunk_size(config)
 
-    def _pushes(self, arm: Arm, weights: list[np.ndarray]) -> Pushes | None:
+    def _pushes(self, arm: Arm) -> Pushes | None:
         if arm.pushes is None:
             return None
-        by_weight = np.zeros(sum(weight.size for weight in weights), np.float32)
-        by_weight[arm.query.coordinates] = arm.pushes
-        config = arm.config
+        config, variables = arm.config, self._observer.model.trainable_variables
+        by_weight = np.zeros(sum(math.prod(v.shape) for v in variables), np.float32)
+        by_weight[arm.query.coordinates] = arm.pushes * config.l2_norm_clip
         length = np.int32(config.sampler.round_length(config))
         return Pushes(by_weight, np.float64(config.sampling_rate), length)
 
@@ -192,59 +201,33 @@ class Engine:
         room = _GPU_BYTES_GUESS // (4 * floats)
         return int(2 ** math.floor(math.log2(np.clip(room, 1, _MOST_STACKED))))
 
-    def _train_stack(
-        self, runs: TrialInputs, shared: ArmInputs, chunk_size: int
-    ) -> list[tf.Tensor]:
-        private = PrivateStep(
-            self._observer.model, self._batch_loss, chunk_size, self._xla, runs.rows.shape[0] > 1
-        )
-        if private.stacked:
-            return tf.vectorized_map(
-                lambda run: self._train(private, run, shared), runs, warn=False
-            )
-        run = tf.nest.map_structure(lambda part: part[0], runs)
-        return [weight[None] for weight in self._train(private, run, shared)]
+    def _train_stack(self, runs: TrialInputs, shared: ArmInputs, chunk_size: int) -> Tensors:
+        model, stacked = self._observer.model, runs.rows.shape[0] > 1
 
-    def _batch_loss(self, batch: dict[str, tf.Tensor]) -> tf.Tensor:
-        return self._setup.task.loss(batch["y"], self._observer.model(batch["x"], training=True))
+        def loss(batch: dict[str, tf.Tensor]) -> tf.Tensor:
+            return self._setup.task.loss(batch["y"], model(batch["x"], training=True))
 
-    def _train(self, private: PrivateStep, run: TrialInputs, shared: ArmInputs) -> list[tf.Tensor]:
-        def fetch(positions: tf.Tensor) -> tuple[Any, tf.Tensor]:
-            rows = tf.gather(run.rows, positions)
-            x, y, slots = (tf.gather(table, rows) for table in shared[:3])
+        def fetch(rows: tf.Tensor) -> tuple[dict[str, tf.Tensor], tf.Tensor]:
+            tables = shared.x, shared.y, shared.present, shared.slot_of_row
+            x, y, present, slots = (tf.gather(table, rows) for table in tables)
             x = tf.cast(x, tf.float32) / 255 if x.dtype == tf.uint8 else x
             x = tf.where(slots[:, None] >= 0, tf.gather(shared.changed_x, tf.maximum(slots, 0)), x)
-            return {"x": tf.reshape(x, [-1, *self._setup.x.shape[1:]]), "y": y}, tf.gather(
-                shared.present, rows
-            )
+            return {"x": tf.reshape(x, [-1, *self._setup.x.shape[1:]]), "y": y}, present
 
-        def train_step(step: tf.Tensor, weights: list[tf.Tensor]) -> tuple[Any, ...]:
-            begin, end = tf.gather(run.offsets, step), tf.gather(run.offsets, step + 1)
-            batch = Batch(fetch, begin, end, tf.gather(shared.longest, step))
-            gradients = private.gradient(weights, batch, shared.mechanism, run.secret, step)
+        def train(run: TrialInputs) -> Tensors:
+            rule, state, added = self._rule, run.state, None
+            if self._setup.optimizer is None:
+                state = rule.with_learning_rate(state, shared.learning_rate)
             if shared.pushes is not None:
-                gradients = _with_pushes(gradients, shared, run.canary_secret, step)
-            pairs = zip(weights, gradients, strict=True)
-            return step + 1, [w - tf.cast(shared.learning_rate, w.dtype) * g for w, g in pairs]
+                added = functools.partial(shared.pushes.at, run.canary_secret, rule.weights(state))
+            batches = loop.Batches(fetch, run.rows, run.offsets, shared.longest, added)
+            step = PrivateStep(model, loss, chunk_size, self._xla, stacked)
+            span = 0, shared.steps
+            return loop.train(step, rule, state, batches, shared.mechanism, run.secret, span)[0]
 
-        loop = tf.while_loop(
-            lambda step, _: step < shared.steps, train_step, (0, run.start), parallel_iterations=1
-        )
-        return loop[1]
-
-
-def _with_pushes(
-    gradients: list[tf.Tensor], shared: ArmInputs, secret: tf.Tensor, step: tf.Tensor
-) -> list[tf.Tensor]:
-    by_weight, rate, round_length = shared.pushes
-    # One draw for the round says in which of its steps a canary falls, if in any.
-    draw, first = step // round_length, tf.cast(step % round_length, tf.float64) * rate
-    words = noise.random_words(secret, draw, tf.range(by_weight.shape[0]))[0]
-    place = tf.cast(words, tf.float64) * 2.0**-32
-    joins = tf.cast((first <= place) & (place < first + rate), tf.float32)
-    added = joins * by_weight * shared.mechanism.l2_norm_clip / shared.mechanism.batch_size
-    parts = tf.split(added, [math.prod(gradient.shape) for gradient in gradients])
-    return [g + tf.reshape(part, g.shape) for g, part in zip(gradients, parts, strict=True)]
+        if stacked:
+            return tf.vectorized_map(train, runs, warn=False)
+        return [part[None] for part in train(tf.nest.map_structure(lambda part: part[0], runs))]
 
 
 def _is_out_of_memory(error: tf.errors.OpError) -> bool:
@@ -253,7 +236,7 @@ def _is_out_of_memory(error: tf.errors.OpError) -> bool:
     return on_upload or isinstance(error, tf.errors.ResourceExhaustedError)
 
 
-def _as_tensor(value: Any) -> tf.Tensor | None:
+def _as_tensor(value: object) -> tf.Tensor | None:
     return None if value is None else tf.convert_to_tensor(value)
 
 

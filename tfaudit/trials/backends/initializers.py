@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tfaudit import internals
+
 
 @contextlib.contextmanager
 def on_new_variable(listener: Callable[[Any, Any, Any], None]) -> Iterator[None]:
@@ -27,11 +29,8 @@ def on_new_variable(listener: Callable[[Any, Any, Any], None]) -> Iterator[None]
         listener(self, initializer, shape)
         create(self, initializer, shape, *args, **kw)
 
-    kind.__init__ = announce
-    try:
+    with internals.replaced(kind, "__init__", announce):
         yield
-    finally:
-        kind.__init__ = create
 
 
 class Initializers(NamedTuple):
@@ -92,7 +91,7 @@ def _takes_seed(initializer: Any) -> bool:
 
 def _named_initializers(model: Any) -> Iterator[tuple[Any, Any]]:
     """Variables and their initializers, paired by Keras's naming: kernel_initializer."""
-    for layer in model._flatten_layers():
+    for layer in (model, *internals.layers_in(model)):
         for attribute, initializer in vars(layer).items():
             if attribute.endswith("_initializer") and callable(initializer):
                 name = attribute.removesuffix("_initializer")

@@ -11,8 +11,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tfaudit import internals
+
 
 class KerasSettings(NamedTuple):
+    """Keras's global defaults, which every layer reads as it is built."""
+
     floatx: str
     epsilon: float
     image_data_format: str
@@ -85,16 +89,12 @@ class KerasState:
 
     @classmethod
     def current(cls) -> KerasState:
-        """Keras 3 only. It has no public way to read the last two."""
+        """Keras 3 only."""
         import keras
-        from keras.src.backend.common.global_state import get_global_attribute
 
-        return cls(
-            KerasSettings.current(),
-            CustomObjects(keras.saving.get_custom_objects()),
-            CustomObjects(get_global_attribute("custom_objects_scope_dict", {})),
-            get_global_attribute("safe_mode_saving") is False,
-        )
+        scoped, unsafe_loading = internals.loading_state()
+        registered = CustomObjects(keras.saving.get_custom_objects())
+        return cls(KerasSettings.current(), registered, CustomObjects(scoped), unsafe_loading)
 
     def apply(self) -> None:
         """Call it before each build: `clear_session` forgets most of this."""
@@ -158,5 +158,5 @@ def _layers(model: Any) -> list[str]:
             if isinstance(value := getattr(layer, name, None), float)
         )
         + ")"
-        for layer in model._flatten_layers(include_self=False)
+        for layer in internals.layers_in(model)
     ]

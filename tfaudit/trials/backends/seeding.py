@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from tfaudit import internals
 from tfaudit.errors import TrainerError
 from tfaudit.mechanism.config import DPConfig
 
@@ -79,27 +80,14 @@ class Seeder:
         for function in self._graphs:
             if not function.experimental_get_tracing_count():
                 continue
-            traces = function._list_all_concrete_functions()
-            if any(
-                map(
-                    _has_seeded_noise,
-                    (
-                        trace.graph.as_graph_def()
-                        for trace in traces
-                        if trace.graph.seed is not None
-                    ),
-                )
-            ):
+            seeded = (g for g in internals.traced_graphs(function) if g.seed is not None)
+            nodes = (node for graph in seeded for node in internals.nodes_of(graph))
+            if any("seed2" in node.attr and node.attr["seed"].i for node in nodes):
                 raise TrainerError(
                     f"The trainer sets TensorFlow's global seed, and draws random numbers in the "
                     f"tf.function {function.python_function.__name__}, which outlives a run. Every "
                     "later run would get the same numbers. Do not set that seed."
                 )
-
-
-def _has_seeded_noise(graph: Any) -> bool:
-    nodes = [*graph.node, *(node for inner in graph.library.function for node in inner.node_def)]
-    return any("seed2" in node.attr and node.attr["seed"].i for node in nodes)
 
 
 def reseed_layers(variables: list[Any], rng: np.random.Generator) -> None:
