@@ -71,7 +71,7 @@ def test_a_stateless_optimizer_writes_only_to_the_scope():
 
 
 def test_branches_can_be_taken_over():
-    with internals.branching_by(lambda _, *branches: [branch() for branch in branches]):
+    with internals.branching_by(lambda _, true_fn, false_fn: [true_fn(), false_fn()]):
         assert keras.ops.cond(tf.constant(True), lambda: 1, lambda: 2) == [1, 2]
 
 

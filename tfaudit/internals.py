@@ -71,7 +71,7 @@ def make_stateless(optimizer: keras.Optimizer) -> None:
 
 
 def branching_by(choose: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
-    """`keras.ops.cond` becomes `choose(condition, if_true, if_false)`."""
+    """`keras.ops.cond` becomes `choose(condition, true_fn=…, false_fn=…)`."""
     import tensorflow as tf
 
     return replaced(tf.__internal__.smart_cond, "smart_cond", choose)

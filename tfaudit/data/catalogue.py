@@ -26,7 +26,7 @@ _WORD_BUCKETS = 1024
 _BATCH_VALUES = 2**22  # tf.data sets aside a whole batch, however few records come.
 
 
-def load_digits(classes: Sequence[Any] | None, size: int | None) -> Records:
+def load_digits(classes: Sequence[object] | None, size: int | None) -> Records:
     from sklearn import datasets
 
     x, y = datasets.load_digits(return_X_y=True)
@@ -36,7 +36,7 @@ def load_digits(classes: Sequence[Any] | None, size: int | None) -> Records:
 
 
 def load_tfds(
-    name: str, data_dir: str | None, classes: Sequence[Any] | None, size: int | None
+    name: str, data_dir: str | None, classes: Sequence[object] | None, size: int | None
 ) -> Records:
     """The first records of the training split. Only those are decoded."""
     import tensorflow as tf

@@ -17,6 +17,8 @@ _HEADER_SEARCH = 50
 
 
 class Row(NamedTuple):
+    """The cells of one record, and where it stands in the file."""
+
     line: int
     cells: list[str]
 

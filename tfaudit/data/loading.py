@@ -16,7 +16,7 @@ from tfaudit.errors import SettingError
 def load_data(
     dataset: str | os.PathLike[str] = "digits",
     *,
-    classes: Sequence[Any] | None = None,
+    classes: Sequence[object] | None = None,
     train_size: int | None = None,
     label_column: str | None = None,
     ignore_columns: Sequence[str] | None = None,

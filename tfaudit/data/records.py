@@ -39,7 +39,7 @@ class Records:
             digest.update(np.ascontiguousarray(values).data)
         return digest.digest()
 
-    def select(self, classes: Sequence[Any] | None, size: int | None) -> "Records":
+    def select(self, classes: Sequence[object] | None, size: int | None) -> "Records":
         """The first `size` records of these classes, which are numbered in the order given."""
         chosen = find_classes(self.classes, classes)
         rows = np.flatnonzero(np.isin(self.y, chosen))
@@ -74,7 +74,7 @@ def did_you_mean(name: str, known: Iterable[str]) -> str:
     return f" Did you mean {' or '.join(map(repr, close))}?" if close else ""
 
 
-def find_classes(names: Sequence[Any], wanted: Sequence[Any] | None) -> list[int]:
+def find_classes(names: Sequence[object], wanted: Sequence[object] | None) -> list[int]:
     """Classes by name or, where no name is a number, by position."""
     if not wanted:
         return list(range(len(names)))

@@ -95,12 +95,12 @@ class Stateless:
         variables = [*self._trainable, *self._optimizer.variables]
         scope = keras.StatelessScope(list(zip(variables, state, strict=True)))
 
-        def both(condition: tf.Tensor, *branches: Callable[[], Any]) -> Any:
+        def both(condition: tf.Tensor, **branches: Callable[[], Any]) -> Any:
             """A scope cannot take updates out of a branch, so take both and choose."""
             before, outcomes = scope.state_mapping, []
-            for branch in branches:
+            for name in ("true_fn", "false_fn"):
                 scope.state_mapping = dict(before)
-                outcomes.append((branch(), scope.state_mapping))
+                outcomes.append((branches[name](), scope.state_mapping))
             value, scope.state_mapping = tf.nest.map_structure(
                 lambda a, b: a if a is b else tf.where(condition, a, b), *outcomes
             )

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 from scipy import optimize
 
@@ -14,6 +14,9 @@ from tfaudit.mechanism.config import DPConfig
 from tfaudit.mechanism.neighbours import ADD, Neighbours, neighbours_named
 from tfaudit.mechanism.privacy_loss import Pair
 from tfaudit.mechanism.samplers.base import Spend
+
+if TYPE_CHECKING:
+    from dp_accounting.pld.privacy_loss_distribution import PrivacyLossDistribution
 
 NOISE_RANGE = (0.05, 10_000.0)
 _MOST_MECHANISMS = 64
@@ -25,7 +28,9 @@ def spend_of(config: DPConfig, steps: int | None = None) -> Spend:
     return config.sampler.spend(config, config.steps if steps is None else steps)
 
 
-def loss_distribution(spends: tuple[Spend, ...], neighbours: Neighbours) -> Any:
+def loss_distribution(
+    spends: tuple[Spend, ...], neighbours: Neighbours
+) -> "PrivacyLossDistribution":
     """dp-accounting's distribution for all the spends together, for whole trade-off curves.
 
     Its δ is off by about 1e-16 for each step, either way. A guarantee needs `epsilon_spent`.
@@ -45,7 +50,9 @@ def _closed_form(spend: Spend) -> Spend:
     return Spend(spend.rate, spend.noise_multiplier / math.sqrt(spend.repeats), 1)
 
 
-def _one_step(rate: float, noise_multiplier: float, neighbours: Neighbours, width: float) -> Any:
+def _one_step(
+    rate: float, noise_multiplier: float, neighbours: Neighbours, width: float
+) -> "PrivacyLossDistribution":
     import dp_accounting
 
     return dp_accounting.pld.privacy_loss_distribution.from_gaussian_mechanism(
@@ -86,7 +93,7 @@ def _joined(spends: Sequence[Spend]) -> tuple[Spend, ...]:
     """
     groups: dict[tuple[float, float], list[Spend]] = {}
     for spend in spends:
-        groups.setdefault(spend[:2], []).append(spend)
+        groups.setdefault((spend.rate, spend.noise_multiplier), []).append(spend)
     spread = 1e-3
     while len(groups) > _MOST_MECHANISMS:
         groups, spread = {}, spread * 1.2

@@ -20,6 +20,8 @@ Describe = Callable[[Any, tf.Tensor, tf.Tensor], Form]
 
 
 class Rule(NamedTuple):
+    """The attribute that holds a layer's large weight, and how to describe its gradient."""
+
     weight: str
     describe: Describe
 

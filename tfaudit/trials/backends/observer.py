@@ -15,6 +15,8 @@ _SEPARATE_VARIABLES = 3
 
 
 class Observer:
+    """Draws the weights that a trial starts from, and reads those that it ends with."""
+
     def __init__(self, setup: TrainingSetup) -> None:
         self._setup = setup
         seen: list[tuple[Any, Any]] = []

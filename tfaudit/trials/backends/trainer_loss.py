@@ -19,6 +19,8 @@ def per_example_loss(function: Any) -> Any:
     import tensorflow as tf
 
     class PerExampleLoss(keras.losses.Loss):
+        """Remembers whether it was used."""
+
         compiled_mean = was_called = False
 
         @tf.autograph.experimental.do_not_convert

@@ -66,6 +66,8 @@ def _clear_keras() -> None:
 
 
 class UserTrials:
+    """Trains and observes the trials of a job, each with a new model and its own seeds."""
+
     def __init__(self, setup: TrainingSetup) -> None:
         self._setup = setup
         in_keras = setup.build_model is not None

@@ -7,12 +7,12 @@ import socket
 import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, Generic
 
 import psutil
 
 from tfaudit.errors import SettingError, TfauditError, TrainerError
-from tfaudit.trials.pools.local import Setup
+from tfaudit.trials.pools.local import Answer, Setup, Work
 
 _RETRIES = 5
 _MEASURE_SECONDS = 1.0
@@ -30,10 +30,12 @@ def _run_job(session: str, setup: list[Any], environment: dict[str, str], job: A
     return _sessions[session](job)
 
 
-class Cluster:
+class Cluster(Generic[Work, Answer]):
     """One worker for each GPU if the cluster has any, and else for each core."""
 
-    def __init__(self, setup: Setup, address: str, environment: dict[str, str]) -> None:
+    def __init__(
+        self, setup: Setup[Work, Answer], address: str, environment: dict[str, str]
+    ) -> None:
         try:
             import ray
         except ImportError:
@@ -65,11 +67,11 @@ class Cluster:
         self.size = self._gpus or max(int(resources.get("CPU", 0)), 1)
         self._measured = time.monotonic()
 
-    def run(self, jobs: Iterable[Any]) -> Iterator[tuple[Any, Any]]:
+    def run(self, jobs: Iterable[Work]) -> Iterator[tuple[Work, Answer]]:
         import ray
 
         jobs = iter(jobs)
-        running: dict[Any, Any] = {}
+        running: dict[ray.ObjectRef[Answer], Work] = {}
         try:
             while True:
                 if time.monotonic() - self._measured >= _MEASURE_SECONDS:

@@ -14,7 +14,7 @@ import tempfile
 import time
 import types
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Protocol
+from typing import Any, Generic, Protocol, TypeVar
 
 import cloudpickle
 import psutil
@@ -22,7 +22,9 @@ import psutil
 from tfaudit.errors import SettingError, TrainerError
 from tfaudit.trials.pools import worker
 
-Setup = Callable[[], Callable[[Any], Any]]
+Work = TypeVar("Work")
+Answer = TypeVar("Answer")
+Setup = Callable[[], Callable[[Work], Answer]]
 """Runs once in each worker, and returns the function that does one job."""
 
 _RESTART_GROWTH = 400e6
@@ -33,23 +35,27 @@ _FIRST_TIMEOUT = 3600.0
 _LEAST_TIMEOUT = 120.0
 
 
-class Pool(Protocol):
+class Pool(Protocol[Work, Answer]):
+    """Runs jobs somewhere, `size` at a time."""
+
     size: int
 
-    def run(self, jobs: Iterable[Any]) -> Iterator[tuple[Any, Any]]:
+    def run(self, jobs: Iterable[Work]) -> Iterator[tuple[Work, Answer]]:
         """Each job with its result, as they finish. Jobs are taken only as workers fall free."""
 
     def close(self) -> None: ...
 
 
-class InProcess:
+class InProcess(Generic[Work, Answer]):
+    """A `Pool` of this process alone."""
+
     size = 1
 
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: Setup[Work, Answer]) -> None:
         self._setup = setup
-        self._run: Callable[[Any], Any] | None = None
+        self._run: Callable[[Work], Answer] | None = None
 
-    def run(self, jobs: Iterable[Any]) -> Iterator[tuple[Any, Any]]:
+    def run(self, jobs: Iterable[Work]) -> Iterator[tuple[Work, Answer]]:
         for job in jobs:
             self._run = self._run or self._setup()
             yield job, self._run(job)
@@ -87,6 +93,8 @@ def worker_environment(threads: int) -> dict[str, str]:
 
 
 class _Pickler(cloudpickle.Pickler):
+    """Sends functions by value, and arrays in a form that any NumPy reads."""
+
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, types.CodeType):  # Whole, so that tracebacks keep their file names.
             return marshal.loads, (marshal.dumps(value),)
@@ -94,7 +102,7 @@ class _Pickler(cloudpickle.Pickler):
         return super().reducer_override(value) if reduced is NotImplemented else reduced
 
 
-def _dumps(value: Any) -> bytes:
+def _dumps(value: object) -> bytes:
     buffer = io.BytesIO()
     try:
         _Pickler(buffer, 5).dump(value)
@@ -114,6 +122,8 @@ def find_interpreter(python: str) -> str:
 
 
 class _Worker:
+    """One process, its two pipes and its log."""
+
     def __init__(self, python: str, environment: dict[str, str]) -> None:
         their_requests, requests = os.pipe()
         replies, their_replies = os.pipe()
@@ -187,7 +197,7 @@ class _Worker:
                 stream.close()
 
 
-class Workers:
+class Workers(Generic[Work, Answer]):
     """Processes that start on first use. One that has grown by 400 MB is replaced.
 
     Args:
@@ -197,7 +207,7 @@ class Workers:
 
     def __init__(
         self,
-        setup: Setup,
+        setup: Setup[Work, Answer],
         size: int,
         python: str | None = None,
         timeout: float | None = None,
@@ -216,7 +226,7 @@ class Workers:
         self._idle: list[_Worker] = []
         self._all: list[_Worker] = []
 
-    def run(self, jobs: Iterable[Any]) -> Iterator[tuple[Any, Any]]:
+    def run(self, jobs: Iterable[Work]) -> Iterator[tuple[Work, Answer]]:
         jobs = iter(jobs)
         with selectors.DefaultSelector() as busy:
             try:
@@ -228,7 +238,7 @@ class Workers:
                 for key in list(busy.get_map().values()):
                     self._stop(key.data)
 
-    def _hand_out(self, jobs: Iterator[Any], busy: selectors.BaseSelector) -> bool:
+    def _hand_out(self, jobs: Iterator[Work], busy: selectors.BaseSelector) -> bool:
         """Gives every free worker a job. Returns whether any is at work."""
         while len(busy.get_map()) < self.size and (job := next(jobs, None)) is not None:
             if self._idle:
@@ -243,7 +253,7 @@ class Workers:
             busy.register(helper.replies, selectors.EVENT_READ, helper)
         return bool(busy.get_map())
 
-    def _collect(self, busy: selectors.BaseSelector) -> Iterator[tuple[Any, Any]]:
+    def _collect(self, busy: selectors.BaseSelector) -> Iterator[tuple[Work, Answer]]:
         oldest = min((key.data for key in busy.get_map().values()), key=lambda w: w.busy_since)
         timeout = self._allowance(oldest)
         left = oldest.busy_since + timeout - time.monotonic()

@@ -3,13 +3,12 @@
 import functools
 import os
 from collections.abc import Callable
-from typing import Any
 
 import psutil
 
 from tfaudit.mechanism.config import DPConfig
 from tfaudit.trials.backends.user import UserTrials
-from tfaudit.trials.jobs import TrainingSetup
+from tfaudit.trials.jobs import FinishedJob, Job, TrainingSetup
 from tfaudit.trials.pools import local
 from tfaudit.trials.pools.cluster import Cluster
 
@@ -30,7 +29,7 @@ def open_pool(
     workers: int | None = None,
     trial_timeout: float | None = None,
     ray_address: str | None = None,
-) -> local.Pool:
+) -> local.Pool[Job, FinishedJob]:
     """A pool that runs `Job`s of this setup; about `models` trials in all."""
     built_in = setup.trainer is None
     backend = functools.partial(_engine if built_in else UserTrials, setup)
@@ -50,7 +49,7 @@ def open_pool(
     return local.Workers(backend, workers, python, timeout, environment)
 
 
-def _engine(setup: TrainingSetup) -> Callable[[Any], Any]:
+def _engine(setup: TrainingSetup) -> Callable[[Job], FinishedJob]:
     from tfaudit.trials.backends.engine import Engine
 
     return Engine(setup)

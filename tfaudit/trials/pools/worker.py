@@ -44,7 +44,7 @@ def scalar_from_bytes(dtype: str, data: bytearray) -> Any:
     return array_from_bytes(dtype, (), data)[()]
 
 
-def portable_array(value: Any) -> Any:
+def portable_array(value: object) -> object:
     """A pickle reducer for arrays that NumPy 1 and NumPy 2 both read."""
     import numpy as np
 
@@ -62,7 +62,9 @@ def _serve(requests: IO[bytes], replies: IO[bytes]) -> None:
     from tfaudit.errors import TfauditError
 
     class Pickler(pickle.Pickler):
-        def reducer_override(self, value: Any) -> Any:
+        """Sends arrays in a form that any NumPy reads."""
+
+        def reducer_override(self, value: object) -> object:
             return portable_array(value)
 
     run = None
@@ -71,7 +73,7 @@ def _serve(requests: IO[bytes], replies: IO[bytes]) -> None:
             if run is None:
                 sys.path.extend(path for path in receive(requests) if path not in sys.path)
                 run = receive(requests)()
-                reply: tuple[str, Any] = "ready", None
+                reply: tuple[str, object] = "ready", None
             else:
                 reply = "done", run(receive(requests))
         except TfauditError as error:
