@@ -9,6 +9,8 @@ import sys
 import pytest
 
 import tfaudit
+from tfaudit.mechanism.neighbours import NEIGHBOURS
+from tfaudit.mechanism.samplers.base import SAMPLERS
 
 ROOT = pathlib.Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -46,6 +48,21 @@ def test_imports_run_one_way():
             assert all(ROW_OF.get(name, 0.5) > ROW_OF[own] for name in used), path
 
 
+@pytest.mark.parametrize("names", [SAMPLERS, NEIGHBOURS])
+def test_samplers_and_neighbours_are_never_told_apart_by_their_strings(names):
+    for path in ROOT.glob("tfaudit/**/*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            asks = isinstance(node, (ast.Compare, ast.MatchValue))
+            parts = ast.walk(node) if asks else node.keys if isinstance(node, ast.Dict) else ()
+            assert not any(isinstance(p, ast.Constant) and p.value in names for p in parts), path
+
+
+def test_every_class_says_what_it_is():
+    for path in ROOT.glob("tfaudit/**/*.py"):
+        classes = (n for n in ast.walk(ast.parse(path.read_text())) if isinstance(n, ast.ClassDef))
+        assert [node.name for node in classes if not ast.get_docstring(node)] == [], path
+
+
 def test_experiments_use_public_names_only():
     for path in ROOT.glob("experiments/**/*.py"):
         assert all(name == ["tfaudit"] for name in imports_of(path) if name[0] == "tfaudit"), path
@@ -65,6 +82,7 @@ def test_the_reference_covers_every_public_name_and_flag():
         assert [name for name in module.FLAGS if f"--{name}" not in reference] == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere_and_examples_run(page, tmp_path, request):
     text = page.read_text()

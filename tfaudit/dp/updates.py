@@ -108,4 +108,4 @@ class Stateless:
 
         with scope, internals.branching_by(both):
             change()
-        return [scope.get_current_value(variable) for variable in variables]
+            return [keras.ops.convert_to_tensor(variable.value) for variable in variables]

@@ -23,7 +23,7 @@ from tfaudit.errors import SettingError, TrainerError
 from tfaudit.trials.pools import worker
 
 Work = TypeVar("Work")
-Answer = TypeVar("Answer")
+Answer = TypeVar("Answer", covariant=True)
 Setup = Callable[[], Callable[[Work], Answer]]
 """Runs once in each worker, and returns the function that does one job."""
 

@@ -64,7 +64,7 @@ def _serve(requests: IO[bytes], replies: IO[bytes]) -> None:
     class Pickler(pickle.Pickler):
         """Sends arrays in a form that any NumPy reads."""
 
-        def reducer_override(self, value: object) -> object:
+        def reducer_override(self, value: object) -> Any:
             return portable_array(value)
 
     run = None
