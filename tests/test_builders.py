@@ -36,7 +36,8 @@ def stack(*hidden):
 
 
 def subject_of(build, **settings):
-    return prepare(resolve_builder(build, None), to_records(X, Y), Settings.of(settings))[1]
+    records = to_records(X, Y)
+    return prepare(resolve_builder(build, records, None), records, Settings(**settings))[1]
 
 
 @pytest.fixture(autouse=True)

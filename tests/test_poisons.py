@@ -6,6 +6,7 @@ import tfaudit
 from tfaudit.attacks import crafted, frozen, geometry
 from tfaudit.attacks.base import AttackContext, AttackerView
 from tfaudit.mechanism.neighbours import neighbours_named
+from tfaudit.tasks.classification import Classification
 
 RNG = np.random.default_rng(0)
 
@@ -16,10 +17,9 @@ def candidates(attack, x, size=4, neighbours="add", **target):
         neighbours_named(neighbours),
         np.random.default_rng(0),
         lambda q: np.tile([0.0, -1.0, 1.0], (len(q), 1)),
+        size,
     )
-    return attack.candidates(
-        AttackerView(x.astype("float32"), y, ("a", "b", "c"), **target), context, size
-    )
+    return attack.plan(AttackerView(x.astype("float32"), y, ("a", "b", "c"), **target), context)
 
 
 def test_quiet_directions_are_those_of_a_full_svd():
@@ -145,7 +145,8 @@ def test_a_crafted_start_sets_the_poisons_margin(kind, neighbours, margin):
         AttackerView(x, np.arange(60) % 3, (0, 1, 2), model),
         tfaudit.DPConfig(batch_size=30, records=60, learning_rate=0.02),
     )
-    model.set_weights(crafted.keep_poison_clipped(target, found, config, neighbours, False))
+    given = config, neighbours_named(neighbours), Classification(3)
+    model.set_weights(crafted.keep_poison_clipped(target, found, *given))
     logits = np.asarray(model(found.poison.x))[0]
     assert logits[1] - logits[2] == pytest.approx(margin, abs=1e-3)
     if kind == "fnn":

@@ -18,6 +18,7 @@ import tfaudit
 from tfaudit import SettingError, StorageError
 from tfaudit import run as commands
 from tfaudit.mechanism import accounting
+from tfaudit.trials.identity import Part
 from tfaudit.trials.store import REPORT_FILES, Store, Trial
 
 CONFIG = tfaudit.DPConfig(1.0, 8.0, 200, 1)
@@ -211,14 +212,14 @@ DAMAGE = {
 @pytest.mark.parametrize("name", DAMAGE)
 def test_a_damaged_store_is_called_so_and_left_alone(tmp_path, name):
     folder = tmp_path / "unlocked"
-    store = Store(folder, {"seed": 0})
+    store = Store(folder, {"seed": Part(0)})
     store.add("arm", {trial: Trial(np.ones(50), None) for trial in range(100)}, 1.0)
     store.close()
     (folder / "result.json").write_text("{}")
     DAMAGE[name](folder / "trials.sqlite")
     before = files_in(folder)
     with pytest.raises(StorageError, match=r"is damaged.*another output_dir"):
-        Store(folder, {"seed": 0}).trials("arm", 100)
+        Store(folder, {"seed": Part(0)}).trials("arm", 100)
     assert files_in(folder) == before
 
 

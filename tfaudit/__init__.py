@@ -1,15 +1,20 @@
 """How private is my DP-SGD, really? Train Keras models privately, and audit any trainer."""
 
+import ast
 import importlib
-from typing import TYPE_CHECKING, Any
+import inspect
+import sys
+from typing import TYPE_CHECKING
 
 __version__ = "0.3.0"
 
 if TYPE_CHECKING:
     from tfaudit.api import audit, audit_scores, check_trainer, sweep
-    from tfaudit.attacks.backdoor import Backdoor
-    from tfaudit.attacks.canaries import GradientCanaries, InputCanaries, Membership
-    from tfaudit.attacks.clipbkd import ClipBKD
+    from tfaudit.attacks.base import Attack, AttackContext, AttackerView, Candidate
+    from tfaudit.attacks.builtin.backdoor import Backdoor
+    from tfaudit.attacks.builtin.clipbkd import ClipBKD
+    from tfaudit.attacks.builtin.one_run import GradientCanaries, InputCanaries, Membership
+    from tfaudit.attacks.canaries import CanarySet
     from tfaudit.attacks.custom import Poison
     from tfaudit.attacks.pretraining import pretrained_layers
     from tfaudit.bounds.lower import epsilon_lower_bound
@@ -23,39 +28,26 @@ if TYPE_CHECKING:
     from tfaudit.mechanism.accounting import calibrate_noise, epsilon_upper_bound
     from tfaudit.mechanism.batches import draw_batches
     from tfaudit.mechanism.config import DPConfig
+    from tfaudit.mechanism.neighbours import Change
     from tfaudit.models import model_builder
     from tfaudit.report.results import load_result
+    from tfaudit.trials.jobs import Query
 
-# Names load on first use, so that `import tfaudit` is quick and leaves TensorFlow alone.
-_HOMES = {
-    "api": "audit audit_scores check_trainer sweep",
-    "bounds.lower": "epsilon_lower_bound",
-    "bounds.one_run": "one_run_bounds",
-    "mechanism.accounting": "calibrate_noise epsilon_upper_bound",
-    "mechanism.config": "DPConfig",
-    "data.loading": "load_data",
-    "dp.gradients.forms": "Explicit Lookups OuterProducts",
-    "dp.keras.model": "make_private",
-    "dp.keras.optimizer": "DPOptimizer private_step",
-    "dp.gradients.rules": "clipping_rule",
-    "mechanism.batches": "draw_batches",
-    "errors": "SettingError StorageError TfauditError TrainerError",
-    "models": "model_builder",
-    "attacks.backdoor": "Backdoor",
-    "attacks.canaries": "GradientCanaries InputCanaries Membership",
-    "attacks.clipbkd": "ClipBKD",
-    "attacks.custom": "Poison",
-    "attacks.pretraining": "pretrained_layers",
-    "report.results": "load_result",
+# The imports above are the public names. Each loads on first use, so that `import tfaudit` is
+# quick and leaves TensorFlow alone.
+_MODULES = {
+    alias.name: str(node.module)
+    for node in ast.walk(ast.parse(inspect.getsource(sys.modules[__name__])))
+    if isinstance(node, ast.ImportFrom) and node.module != "typing"
+    for alias in node.names
 }
-_MODULES = {name: module for module, names in _HOMES.items() for name in names.split()}
 __all__ = list(_MODULES)
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> object:
     if name not in _MODULES:
         raise AttributeError(f"module 'tfaudit' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"tfaudit.{_MODULES[name]}"), name)
+    return getattr(importlib.import_module(_MODULES[name]), name)
 
 
 def __dir__() -> list[str]:

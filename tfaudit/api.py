@@ -2,25 +2,27 @@
 
 import contextlib
 import dataclasses
-import itertools
 import logging
-import os
-import pathlib
+import sys
 import time
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Unpack
 
 from numpy.typing import ArrayLike
 
 from tfaudit.attacks.base import Attack
-from tfaudit.attacks.canaries import OneRunAttack
-from tfaudit.attacks.clipbkd import ClipBKD
+from tfaudit.attacks.registry import resolve_attack
 from tfaudit.audits import scores
-from tfaudit.audits.preparation import resolve_builder
+from tfaudit.audits.announcement import announcement
+from tfaudit.audits.designs import design_of
+from tfaudit.audits.keywords import Keywords, take
+from tfaudit.audits.preparation import ModelSource, resolve_builder
 from tfaudit.audits.session import Session
-from tfaudit.audits.settings import Settings, resolve_trainer
+from tfaudit.audits.settings import Folder, Settings, Trainer, resolve_trainer
+from tfaudit.audits.training import Cell, Training
 from tfaudit.checker.check import run_check
 from tfaudit.data.loading import to_records
+from tfaudit.data.records import Records, did_you_mean
 from tfaudit.errors import SettingError
 from tfaudit.mechanism.config import DPConfig
 from tfaudit.report.progress import Bar
@@ -32,110 +34,129 @@ from tfaudit.report.results import (
     presented_sweep,
     require_free_folder,
 )
-from tfaudit.trials.digests import fingerprint
+from tfaudit.trials import folders
 from tfaudit.trials.pools import placement
 from tfaudit.trials.runner import Progress
 from tfaudit.trials.store import holds_open_audit
 
-Folder = str | os.PathLike[str] | None
-
 
 def audit(
-    build_model: Any,
+    build_model: ModelSource,
     x: Any,
-    y: Any,
-    config: DPConfig,
+    y: Any = None,
+    config: DPConfig | None = None,
     *,
-    poison: Attack | OneRunAttack | None = None,
+    poison: Attack | str | None = None,
     progress: bool | None = None,
     command: str = "",
-    **settings: Any,
+    **settings: Unpack[Keywords],
 ) -> Result:
     """Proves a lower bound on the ε of training as `config` says, by attacking it.
 
     Args:
-        build_model: a function without arguments that builds a Keras classifier, or the text
-            "FILE.py:FUNCTION" or "FILE.keras". None for a trainer that takes arrays.
-        x: the records; or, with y=None, a tf.data set of pairs or what `load_data` returned.
+        build_model: a function without arguments that builds a Keras classifier; or "lr", "fnn",
+            "cnn", "FILE.py:FUNCTION" or "FILE.keras". None for a trainer that takes arrays.
+        x: the records; or, without y, a tf.data set of pairs or what `load_data` returned.
         y: their labels: integers, strings or one-hot rows.
-        poison: the attack. By default a tuned `ClipBKD`.
-        progress: whether to show a bar. By default, only on a terminal or in a notebook.
+        config: without it, the settings epochs, batch_size, epsilon and so on make one.
+        poison: an attack, its name, or "FILE.py:CLASS". By default a tuned `ClipBKD`.
+        progress: whether to say what runs, and show a bar. By default, only on a terminal or in
+            a notebook.
         command: what the report gives as the way to repeat this audit.
-        settings: trials, alpha, delta, neighbours, init, trainer, output_dir and the others
-            that docs/reference.md lists.
+        settings: as the flags of `python -m tfaudit.run`, which docs/reference.md lists.
     """
-    checked = Settings.of(settings)
-    return _run(build_model, x, y, checked, [(config, checked)], poison, progress, command)[0]
+    began, attack, records = time.monotonic(), resolve_attack(poison), to_records(x, y)
+    cells = _cells(None if config is None else [config], settings, len(records.x))
+    if len(cells) > 1:
+        raise SettingError("Several values of a setting make a sweep: call tfaudit.sweep.")
+    return _run(build_model, records, attack, cells, progress, command, began)[0]
 
 
 def sweep(
-    build_model: Any,
+    build_model: ModelSource,
     x: Any,
-    y: Any,
-    configs: Sequence[DPConfig],
+    y: Any = None,
+    configs: Sequence[DPConfig] | None = None,
     *,
-    inits: Sequence[str] = ("fixed",),
-    poison: Attack | None = None,
+    inits: Sequence[str] = (Settings.init,),
+    poison: Attack | str | None = None,
     progress: bool | None = None,
     command: str = "",
-    **settings: Any,
+    **settings: Unpack[Keywords],
 ) -> Sweep:
-    """A paired audit of each config from each start. They share data, poisons and compiled code."""
-    common = Settings.of(settings)
-    configs = list(configs) if isinstance(configs, Iterable) else [configs]
-    inits = [inits] if isinstance(inits, str) else list(inits)
-    if isinstance(poison, OneRunAttack) or "init" in settings or not configs or not inits:
+    """A paired audit of each config from each start. They share data, poisons and compiled code.
+
+    Without `configs`, lists for epsilon, noise_multiplier and l2_norm_clip give every combination.
+    """
+    began, attack, records = time.monotonic(), resolve_attack(poison), to_records(x, y)
+    if configs is not None:
+        configs = list(configs) if isinstance(configs, Iterable) else [configs]
+    inits = list(dict.fromkeys([inits] if isinstance(inits, str) else inits))
+    cells = [
+        cell._replace(settings=dataclasses.replace(cell.settings, init=init))
+        for cell in _cells(configs, settings, len(records.x))
+        for init in inits
+    ]
+    if not design_of(attack).sweeps or "init" in settings or not cells:
         raise SettingError(
             "A sweep takes a paired attack, some configs, and its starts as inits=[…]."
         )
-    cells = []
-    for config, init in dict.fromkeys(itertools.product(map(_checked, configs), inits)):
-        name = f"noise{config.noise_multiplier:.4g}-clip{config.l2_norm_clip:g}-{init}"
-        name += "-" + fingerprint(dataclasses.astuple(config))[:6]
-        folder = common.output_dir and pathlib.Path(common.output_dir, name)
-        cells.append((config, dataclasses.replace(common, init=init, output_dir=folder)))
-    require_free_folder(common.output_dir, "sweep")
-    results = _run(build_model, x, y, common, cells, poison, progress, command)
-    revealing = False
-    if common.output_dir and not results[0].settings["public_data"]:
-        revealing = holds_open_audit(pathlib.Path(common.output_dir).expanduser())
-    return _saved(presented_sweep(results, command, revealing), common.output_dir)
+    results = _run(build_model, records, attack, cells, progress, command, began, as_sweep=True)
+    folder = cells[0].settings.folder
+    revealing = bool(folder and not records.public and holds_open_audit(folder))
+    return _saved(presented_sweep(results, command, revealing), folder)
 
 
-def _checked(config: Any) -> DPConfig:
-    if not isinstance(config, DPConfig):
-        raise SettingError(f"config must be a tfaudit.DPConfig, not {type(config).__name__}.")
-    return config
+def _cells(
+    configs: Sequence[DPConfig] | None, keywords: Mapping[str, object], records: int
+) -> list[Cell]:
+    for name in keywords.keys() - Keywords.__annotations__:
+        raise SettingError(
+            f"Unknown setting {name!r}.{did_you_mean(name, Keywords.__annotations__)}"
+        )
+    settings, training = take(Settings, keywords), take(Training, keywords)
+    if configs is None:
+        return list({cell.config: cell for cell in training.cells(settings, records)}.values())
+    for name in keywords.keys() & vars(training):
+        raise SettingError(f"The config says how to train: give it or {name}, not both.")
+    for config in configs:
+        if not isinstance(config, DPConfig):
+            raise SettingError(f"config must be a tfaudit.DPConfig, not {type(config).__name__}.")
+    sized = (dataclasses.replace(config, records=records, seed=None) for config in configs)
+    return [Cell(config, settings) for config in dict.fromkeys(sized)]
 
 
 def _run(
-    build_model: Any,
-    x: Any,
-    y: Any,
-    common: Settings,
-    cells: list[tuple[DPConfig, Settings]],
-    poison: Any,
+    build_model: ModelSource,
+    records: Records,
+    attack: Attack,
+    cells: list[Cell],
     progress: bool | None,
     command: str,
+    began: float,
+    as_sweep: bool = False,
 ) -> list[Result]:
-    began, attack = time.monotonic(), ClipBKD() if poison is None else poison
-    if not isinstance(attack, (Attack, OneRunAttack)):
-        raise SettingError(f"poison must be an attack such as tfaudit.ClipBKD(), not {attack!r}.")
+    common, results = cells[0].settings, []
     if build_model is None and common.trainer is None:
         raise SettingError("build_model may be None only for a trainer that takes arrays.")
     placement.share_gpu_memory()
-    records, results = to_records(x, y), []
-    for config, _ in cells:
-        _checked(config).for_records(len(records.x))
-    with contextlib.closing(
-        Session(resolve_builder(build_model, common.python), records, common)
-    ) as session:
-        for config, settings in cells:
-            with contextlib.closing(
-                Progress() if progress is False else Bar(bool(progress))
-            ) as listener:
-                findings = session.audit(config, attack, settings, listener, began)
-            results.append(_saved(presented(findings, command=command), settings.output_dir))
+    builder = resolve_builder(build_model, records, common.python)
+    if progress is None:
+        progress = sys.stderr.isatty() or "ipykernel" in sys.modules
+    if progress:
+        print(announcement(build_model, records, attack, cells), flush=True)
+    with contextlib.closing(Session(builder, records, attack, common)) as session:
+        cells = [session.checked(cell) for cell in cells]
+        if isinstance(default := common.output_dir, folders.DefaultFolder):
+            audits = [session.identity(cell) for cell in cells]
+            default.path = folders.find(default.path, audits, "noise*" if as_sweep else ".")
+        if as_sweep and common.folder:
+            require_free_folder(common.folder, "sweep")
+            cells = [cell.within(common.folder) for cell in cells]
+        for cell in cells:
+            with contextlib.closing(Bar(True) if progress else Progress()) as listener:
+                found = session.audit(cell, common.folder, listener, began)
+            results.append(_saved(presented(found, command=command), cell.settings.folder))
             began = time.monotonic()
     return results
 
@@ -147,7 +168,7 @@ def _saved(report: Any, folder: Folder) -> Any:
 
 
 def check_trainer(
-    trainer: Any,
+    trainer: Trainer | str,
     *,
     sampling: str = "poisson",
     python: str | None = None,

@@ -1,7 +1,7 @@
 """What the commands share: flags in, one clear line on an error, and the exit status."""
 
 import contextlib
-import hashlib
+import dataclasses
 import importlib
 import io
 import logging
@@ -11,24 +11,50 @@ import signal
 import sys
 import tempfile
 import warnings
-from collections.abc import Callable, Iterator
-from typing import Any, NoReturn
+from collections.abc import Callable, Iterator, Sequence
+from typing import NoReturn, get_args, get_origin
 
 from absl import flags
 
 from tfaudit.errors import SettingError, TfauditError
 
 EXIT_STATUS = {"no violation found": 0, "violation": 3}
+_KINDS = {list: "list", bool: "boolean", int: "integer", float: "float", str: "string"}
+
+
+class Flags(flags.FlagValues):
+    """The flags of one command."""
+
+    def add(self, name: str, kind: type, default: object, about: str) -> None:
+        define = getattr(flags, f"DEFINE_{_KINDS[kind]}")
+        if kind in (list, str):  # As it would be typed.
+            default = str(getattr(default, "name", default)) if default else None
+        define(name, default, about, flag_values=self)
+
+    def add_fields(self, settings: type, **kinds: type) -> None:
+        """One for each field of a dataclass, of the kind that its type suggests."""
+        for field in dataclasses.fields(settings):
+            types = {get_origin(part) or part for part in (field.type, *get_args(field.type))}
+            kind = list if Sequence in types else next((k for k in _KINDS if k in types), str)
+            self.add(field.name, kinds.get(field.name, kind), field.default, field.metadata["help"])
+
+    def numbers(self, name: str, kind: type[float]) -> list[float] | None:
+        """Of a flag that holds numbers with commas between them."""
+        given = self[name].value or []
+        try:
+            return [kind(part) for part in given] or None
+        except ValueError:
+            what = "whole numbers" if kind is int else "numbers"
+            raise SettingError(
+                f"--{name} takes {what} with commas between, not {','.join(given)!r}."
+            ) from None
 
 
 def run(
-    module: str, about: str | None, values: flags.FlagValues, work: Callable[[str], Any]
+    module: str, about: str | None, values: flags.FlagValues, work: Callable[[str], object]
 ) -> NoReturn:
     """Parses the flags, and prints what `work(command)` returns."""
-    for stream in (
-        sys.stdout,
-        sys.stderr,
-    ):  # Many encodings lack ε, and a path may be any bytes.
+    for stream in (sys.stdout, sys.stderr):  # Many encodings lack ε, and a path may be any bytes.
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding="utf-8", errors="backslashreplace")
     if {"-h", "--help", "-help", "--helpfull"} & set(sys.argv[1:]):
@@ -63,26 +89,6 @@ def _help(module: str, about: str | None, values: flags.FlagValues) -> str:
         default = f" (default: {flag.default_unparsed})" if flag.default else ""
         lines.append(flags.text_wrap(f"--{name:<19} {flag.help}{default}", 100, " " * 24, "  "))
     return "\n".join(lines)
-
-
-def numbers(values: flags.FlagValues, name: str, kind: type = float) -> list[Any]:
-    """A flag that holds numbers with commas between them."""
-    given = values[name].value or []
-    try:
-        return [kind(part) for part in given]
-    except ValueError:
-        what = "whole numbers" if kind is int else "numbers"
-        raise SettingError(
-            f"--{name} takes {what} with commas between, not {','.join(given)!r}."
-        ) from None
-
-
-def default_folder(label: str, files: list[str], *identity: Any) -> str:
-    """The same settings and files get the same folder, so that a repeated command resumes."""
-    stamps = [os.stat(file).st_mtime_ns for file in files if os.path.isfile(file)]
-    digest = hashlib.sha256(repr((identity, stamps)).encode()).hexdigest()[:8]
-    stem = "".join(c if c.isalnum() else "_" for c in os.path.basename(label))[:40]
-    return os.path.join("tfaudit-results", f"{stem}-{digest}")
 
 
 def import_tensorflow_quietly() -> None:

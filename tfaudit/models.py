@@ -5,16 +5,30 @@ from __future__ import annotations
 import functools
 import os
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING
 
 from tfaudit.errors import SettingError, require_choice
 
+if TYPE_CHECKING:
+    import keras
+
 MODELS = ("lr", "fnn", "cnn")
+Builder = Callable[[], "keras.Model"]
+
+
+def require_source(name: str, text: str) -> None:
+    if text not in MODELS and not text.endswith(".keras") and ".py:" not in text:
+        raise SettingError(
+            f"{name} must be {', '.join(MODELS)}, FILE.keras or FILE.py:FUNCTION, not {text!r}."
+        )
 
 
 def model_builder(
-    kind: str, input_shape: tuple[int, ...], classes: int, frozen: Any = None
-) -> Callable[[], Any]:
+    kind: str,
+    input_shape: tuple[int, ...],
+    classes: int,
+    frozen: str | os.PathLike[str] | None = None,
+) -> Builder:
     """A function that builds one of the paper's models, for `audit`. All output logits.
 
     Args:
@@ -22,13 +36,15 @@ def model_builder(
         frozen: the path of a .keras model to put in front, frozen.
     """
     require_choice("model", kind, MODELS)
-    frozen = frozen and os.path.abspath(frozen)
+    frozen = os.path.abspath(frozen) if frozen else None
     builder = functools.partial(build_model, kind, tuple(input_shape), classes, frozen)
     builder.__name__ = kind  # type: ignore[attr-defined]
     return builder
 
 
-def build_model(kind: str, input_shape: tuple[int, ...], classes: int, frozen: str | None) -> Any:
+def build_model(
+    kind: str, input_shape: tuple[int, ...], classes: int, frozen: str | None
+) -> keras.Model:
     import keras
 
     layers, start = keras.layers, {"kernel_initializer": "glorot_normal"}
@@ -57,13 +73,13 @@ def build_model(kind: str, input_shape: tuple[int, ...], classes: int, frozen: s
     return keras.Sequential([*stack, layers.Dense(classes, **start)])
 
 
-def load_model(path: str) -> Any:
+def load_model(path: str) -> keras.Model:
     import keras
 
     return keras.models.load_model(path, compile=False)
 
 
-def build_plain(build: Callable[[], Any]) -> Any:
+def build_plain(build: Builder) -> keras.Model:
     """What `build` makes, without the wrapper of `make_private`: a trainer brings its own."""
     model = build()
     wrapped = any(kind.__name__ == "PrivateModel" for kind in type(model).__mro__)

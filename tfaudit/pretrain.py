@@ -3,18 +3,14 @@
 It uses CIFAR-100 if TFDS has it on this machine, and else classes 2 to 9 of CIFAR-10.
 """
 
-from typing import Any
-
-from absl import flags
-
 import tfaudit
 from tfaudit import cli
 
-FLAGS = flags.FlagValues()
-flags.DEFINE_string("data_dir", None, "Where TFDS keeps its data.", FLAGS)
+FLAGS = cli.Flags()
+FLAGS.add("data_dir", str, None, "Where TFDS keeps its data.")
 
 
-def pretrain(command: str) -> Any:
+def pretrain(command: str) -> object:
     cli.import_tensorflow_quietly()
     return tfaudit.pretrained_layers(FLAGS.data_dir, verbose=True)
 

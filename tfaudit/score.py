@@ -5,35 +5,30 @@ An .npz file has the arrays `scores_with` and `scores_without`. Higher means "po
 Exit status: 0 no violation found, 3 violation, any other an error.
 """
 
-from typing import Any
-
-from absl import flags
-
 import tfaudit
 from tfaudit import cli
+from tfaudit.data.files import read_scores
+from tfaudit.trials.digests import fingerprint
+from tfaudit.trials.folders import DefaultFolder
 
-FLAGS: Any = flags.FlagValues()
-flags.DEFINE_string("scores", None, "The file of scores.", FLAGS)
-flags.DEFINE_float("claimed_epsilon", None, "The claim to test.", flag_values=FLAGS)
-flags.DEFINE_float("alpha", 0.05, "The chance that the bound is wrong.", flag_values=FLAGS)
-flags.DEFINE_float("delta", 1e-5, "The δ of the claim.", flag_values=FLAGS)
-flags.DEFINE_integer(
-    "group_size", 1, "In how many records the data sets differ.", flag_values=FLAGS
-)
-flags.DEFINE_float(
-    "threshold", None, "One that was chosen without these scores.", flag_values=FLAGS
-)
-flags.DEFINE_string("output_dir", None, "Gets result.json and report.html.", FLAGS)
+FLAGS = cli.Flags()
+FLAGS.add("scores", str, None, "The file of scores.")
+FLAGS.add("claimed_epsilon", float, None, "The claim to test.")
+FLAGS.add("alpha", float, 0.05, "The chance that the bound is wrong.")
+FLAGS.add("delta", float, 1e-5, "The δ of the claim.")
+FLAGS.add("group_size", int, 1, "In how many records the data sets differ.")
+FLAGS.add("threshold", float, None, "One that was chosen without these scores.")
+FLAGS.add("output_dir", str, None, "Gets result.json and report.html.")
 
 
-def score(command: str) -> Any:
+def score(command: str) -> object:
     if FLAGS.scores is None:
         raise tfaudit.SettingError("Name the file of scores: --scores=FILE.")
-    from tfaudit.data.files import read_scores
-
-    FLAGS.output_dir = FLAGS.output_dir or cli.default_folder(FLAGS.scores, [FLAGS.scores], command)
+    sides, stem = read_scores(FLAGS.scores), DefaultFolder.named_after(FLAGS.scores).path
+    FLAGS["output_dir"].value = FLAGS.output_dir or f"{stem}-{fingerprint(command, sides)[:8]}"
     options = FLAGS.flag_values_dict()
-    return tfaudit.audit_scores(*read_scores(options.pop("scores")), **options, command=command)
+    del options["scores"]
+    return tfaudit.audit_scores(*sides, **options, command=command)
 
 
 if __name__ == "__main__":

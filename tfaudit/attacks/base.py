@@ -1,20 +1,25 @@
-"""What an attack is given, and what it gives back."""
+"""The attack protocol: what an attack is given, and what it gives back."""
 
 import dataclasses
 import functools
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+import inspect
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy import special
 
+from tfaudit.attacks.canaries import CanarySet
 from tfaudit.attacks.geometry import quiet_directions
 from tfaudit.errors import SettingError
 from tfaudit.mechanism.neighbours import Change, Neighbours
-from tfaudit.trials.jobs import Query
+from tfaudit.trials.jobs import Query, Start
 
 if TYPE_CHECKING:
-    from tfaudit.attacks.frozen import Split
+    import keras
+
+    from tfaudit.attacks.frozen import FrozenSplit
 
 ValidRange = tuple[float, float] | None
 
@@ -26,14 +31,21 @@ class AttackerView:
     Attributes:
         classes: the name of each of the model's outputs.
         model: None where the trainer takes arrays.
+        split: its frozen front and its trainable rest, if it has both.
     """
 
     x: np.ndarray
     y: np.ndarray
-    classes: tuple[Any, ...]
-    model: Any = None
-    split: "Split | None" = None
-    _quiet: dict[Any, np.ndarray] = dataclasses.field(default_factory=dict)
+    classes: tuple[object, ...]
+    model: "keras.Model | None" = None
+    split: "FrozenSplit | None" = None
+    _quiet: dict[object, np.ndarray] = dataclasses.field(default_factory=dict)
+
+    @property
+    def keras_model(self) -> "keras.Model":
+        if self.model is None:
+            raise SettingError("This attack needs a Keras model, not a trainer that takes arrays.")
+        return self.model
 
     def embed(self, inputs: np.ndarray) -> np.ndarray:
         """Inputs as the first trainable layer sees them."""
@@ -87,7 +99,7 @@ class AttackerView:
         """One input of zeros, or as near as is valid."""
         return within(np.zeros_like(self.x[:1]), valid_range)
 
-    def label(self, name: Any) -> int:
+    def label(self, name: object) -> int:
         if name not in self.classes:
             raise SettingError(
                 f"Unknown label {name!r}. The classes are {list(self.classes)[:12]}."
@@ -96,14 +108,20 @@ class AttackerView:
 
 
 class AttackContext(NamedTuple):
-    """What varies from audit to audit of one target.
+    """What varies from audit to audit of one model and its data.
 
-    `clean_logits(inputs)` trains one model on clean data, apart from all trials, and queries it.
+    Attributes:
+        rng: the source of all that the attack draws, so that the same seed gives the same poison.
+        clean_logits: trains one model on clean data, apart from all trials, and queries it.
+        size: how many records a paired attack's poison must have.
+        start: where training starts, unless that is crafted for each candidate.
     """
 
     neighbours: Neighbours
     rng: np.random.Generator
     clean_logits: Callable[[np.ndarray], np.ndarray]
+    size: int = 1
+    start: Start = Start()
 
 
 class Candidate(NamedTuple):
@@ -111,7 +129,7 @@ class Candidate(NamedTuple):
 
     Attributes:
         flipped: the labels that the other side holds under `flip`.
-        score: from the logits at the query's queries to a number; higher means "present".
+        score: from the logits at the query's inputs to a number; higher means "present".
         about: what the report says of it, where it may show the poison.
         unit: the size of `score`, where that tells of the records. A report divides by it.
     """
@@ -119,8 +137,8 @@ class Candidate(NamedTuple):
     poison: Change
     flipped: np.ndarray
     query: Query
-    score: Callable[[np.ndarray], Any]
-    about: dict[str, Any]
+    score: Callable[[np.ndarray], float]
+    about: dict[str, object]
     unit: float = 1.0
 
     def sides(self, size: int, neighbours: Neighbours) -> tuple[Change, Change]:
@@ -129,26 +147,49 @@ class Candidate(NamedTuple):
 
 
 class Attack:
-    """A paired attack. Calibration picks one of its candidates.
+    """Says what two data sets differ in, and how to test for it. A subclass defines `plan`.
 
     Attributes:
+        name: as in `--attack`, and in the report. By default the class's own.
+        design: the experiment that it plans for: "paired" or "one run".
+        white_box: whether it reads or pushes single weights, which only the engine lets it do.
+        runs: how many models a one-run attack trains.
         tune: whether calibration may fit a score of its own to what the query reads.
     """
 
     name: ClassVar[str]
+    design: ClassVar[str] = "paired"
+    white_box: ClassVar[bool] = False
+    runs: ClassVar[int] = 1
     tune: bool = False
 
+    def __init_subclass__(cls) -> None:
+        cls.name = vars(cls).get("name", cls.__name__)
+
+    def plan(self, view: AttackerView, context: AttackContext) -> Sequence[Candidate] | CanarySet:
+        """For paired trials, the candidates that calibration picks from; for one run, canaries."""
+        raise SettingError(f"The {self.name} attack must define plan(self, view, context).")
+
     def sizes(self) -> tuple[int, ...]:
-        """The poison sizes that are tried unless the user names some."""
+        """The poison sizes that paired trials try, unless the user names some."""
         return (1, 2, 4, 8)
 
-    def candidates(
-        self, target: AttackerView, context: AttackContext, size: int
-    ) -> list[Candidate]:
-        raise NotImplementedError
+    def crafted_start(self, view: AttackerView) -> list[np.ndarray]:
+        """The trainable weights for a one-run attack. A paired one's follow from its poison."""
+        raise SettingError(f"There is no crafted start for the {self.name} attack.")
+
+    def options(self) -> dict[str, object]:
+        """The arguments that make this attack again. A result's `settings` show them."""
+        return {key: vars(self)[key] for key in self.defaults() if key in vars(self)}
+
+    @classmethod
+    def defaults(cls) -> dict[str, object]:
+        """Each argument of the class, with its default or else None."""
+        arguments = inspect.signature(cls).parameters.values()
+        return {a.name: None if a.default is a.empty else a.default for a in arguments}
 
 
-def checked_range(valid_range: Any) -> ValidRange:
+def checked_range(valid_range: Sequence[float] | None) -> ValidRange:
     if valid_range is None:
         return None
     try:
@@ -164,14 +205,14 @@ def within(inputs: np.ndarray, valid_range: ValidRange) -> np.ndarray:
     return (np.clip(inputs, *valid_range) if valid_range else inputs).astype(np.float32)
 
 
-def log_odds(logits: np.ndarray, labels: Any) -> np.ndarray:
+def log_odds(logits: np.ndarray, labels: ArrayLike) -> np.ndarray:
     """Each row's logit of its label against all other classes together."""
     own = np.arange(logits.shape[1]) == np.reshape(labels, (-1, 1))
     others = np.where(own, -np.inf, logits)
     return np.where(own, logits, 0).sum(1) - np.logaddexp.reduce(others, axis=1)
 
 
-def losses(logits: np.ndarray, labels: Any) -> np.ndarray:
+def losses(logits: np.ndarray, labels: ArrayLike) -> np.ndarray:
     return -special.log_expit(log_odds(logits, labels))
 
 

@@ -1,7 +1,6 @@
 """Starting weights crafted for an attack. DP-SGD's guarantee holds for any start."""
 
 import math
-from typing import Any
 
 import keras
 import numpy as np
@@ -18,7 +17,7 @@ _SILENT_BIAS = -100.0
 
 
 def keep_poison_clipped(
-    target: AttackerView,
+    view: AttackerView,
     candidate: Candidate,
     config: DPConfig,
     neighbours: Neighbours,
@@ -29,19 +28,19 @@ def keep_poison_clipped(
     Under `flip` both labels must stay wrong enough, so the poison starts on their boundary.
     Otherwise it starts far on the wrong side.
     """
-    model = target.split.head if target.split else target.model
-    point = target.embed(candidate.poison.x[:1])
+    model = view.split.head if view.split else view.keras_model
+    point = view.embed(candidate.poison.x[:1])
     labels = int(candidate.poison.y[0]), int(candidate.flipped[0])
     margin = 0.0 if neighbours.flips else -_WRONG_BY
     dense = [layer for layer in model.layers if layer.trainable_weights]
     plain = all(type(layer) is keras.layers.Dense and layer.use_bias for layer in dense)
-    if plain and len(dense) == 2 and _has_room(dense[0], target.matrix, point.ravel()):
+    if plain and len(dense) == 2 and _has_room(dense[0], view.matrix, point.ravel()):
         weights = [variable.numpy() for variable in model.trainable_variables]
-        return _reserve_two_units(weights, target.matrix, point.ravel(), labels, margin, config)
+        return _reserve_two_units(weights, view.matrix, point.ravel(), labels, margin, config)
     return _set_margin(model, point, labels, margin, task)
 
 
-def _has_room(hidden: Any, matrix: np.ndarray, point: np.ndarray) -> bool:
+def _has_room(hidden: keras.layers.Dense, matrix: np.ndarray, point: np.ndarray) -> bool:
     """Whether a ReLU can fire on the poison and on no clean record."""
     fits = hidden.kernel.shape[0] == len(point) and hidden.units >= 4
     apart = (matrix @ point).max() < 0.8 * point @ point

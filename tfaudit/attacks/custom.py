@@ -2,9 +2,9 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from tfaudit.attacks import base
 from tfaudit.attacks.base import Attack, AttackContext, AttackerView, Candidate
@@ -27,43 +27,44 @@ class Poison(Attack):
     """
 
     name = "custom"
-    x: Any
-    y: Any
-    flipped_y: Any = None
-    queries: Any = None
+    x: ArrayLike
+    y: ArrayLike
+    flipped_y: ArrayLike | None = None
+    queries: ArrayLike | None = None
     score: Callable[[np.ndarray], float] | None = None
+
+    def options(self) -> dict[str, object]:
+        return {}  # They are records and their labels, which no report may show.
 
     def sizes(self) -> tuple[int, ...]:
         return (np.size(self.y),) if np.size(self.y) > 1 else super().sizes()
 
-    def candidates(
-        self, target: AttackerView, context: AttackContext, size: int
-    ) -> list[Candidate]:
-        x = _inputs("x", self.x, target)
-        y = _labels("y", self.y, target, len(x))
-        flipped = (y + 1) % len(target.classes)
+    def plan(self, view: AttackerView, context: AttackContext) -> list[Candidate]:
+        x, size = _inputs("x", self.x, view), context.size
+        y = _labels("y", self.y, view, len(x))
+        flipped = (y + 1) % len(view.classes)
         if self.flipped_y is not None:
-            flipped = _labels("flipped_y", self.flipped_y, target, len(x))
+            flipped = _labels("flipped_y", self.flipped_y, view, len(x))
         if size > len(x) > 1:
             raise SettingError(f"poison_size is {size}, but the poison has {len(x)} records.")
         if self.score is not None:
-            query = Query(x if self.queries is None else _inputs("queries", self.queries, target))
+            query = Query(x if self.queries is None else _inputs("queries", self.queries, view))
         elif self.queries is None:
-            one_hot = np.eye(len(target.classes), dtype=np.float32)
+            one_hot = np.eye(len(view.classes), dtype=np.float32)
             query = Query(x, one_hot[y] - one_hot[flipped])
         else:
             raise SettingError("A poison with its own queries needs its own score.")
         if not np.isfinite(query.queries).all():  # Every model would give NaN, and so pass.
             raise SettingError("A poison that is not finite needs finite queries, and a score.")
         rows = np.arange(size) % len(x)
-        slots = context.rng.choice(len(target.x), size, replace=False)
+        slots = context.rng.choice(len(view.x), size, replace=False)
         score = self.score or (lambda logits: base.log_odds(logits, y).mean())
         return [Candidate(Change(slots, x[rows], y[rows]), flipped[rows], query, score, {})]
 
 
-def _inputs(name: str, values: Any, target: AttackerView) -> np.ndarray:
+def _inputs(name: str, values: ArrayLike, view: AttackerView) -> np.ndarray:
     try:
-        inputs, shape = np.asarray(values, np.float32), target.x.shape[1:]
+        inputs, shape = np.asarray(values, np.float32), view.x.shape[1:]
     except (TypeError, ValueError) as error:
         raise SettingError(f"The poison's {name} must be an array of numbers: {error}") from None
     if shape not in (inputs.shape, inputs.shape[1:]) or not inputs.size:
@@ -73,8 +74,8 @@ def _inputs(name: str, values: Any, target: AttackerView) -> np.ndarray:
     return inputs.reshape(-1, *shape)
 
 
-def _labels(name: str, values: Any, target: AttackerView, records: int) -> np.ndarray:
-    labels = np.array([target.label(label) for label in np.ravel(values).tolist()])
+def _labels(name: str, values: ArrayLike, view: AttackerView, records: int) -> np.ndarray:
+    labels = np.array([view.label(label) for label in np.ravel(values).tolist()])
     if len(labels) != records:
         raise SettingError(
             f"The poison has {records} records, but {name} has {len(labels)} labels."

@@ -15,7 +15,7 @@ _REACHED = 0.3  # A lower cosine with the wanted features gets a second attempt.
 _QUIET_RECORDS = 4096
 
 
-class Split(NamedTuple):
+class FrozenSplit(NamedTuple):
     """A model as frozen, deterministic layers and the trainable rest. They share its weights."""
 
     front: keras.Model
@@ -88,7 +88,7 @@ class Split(NamedTuple):
         return inputs.numpy()
 
 
-def split_frozen(model: keras.Model) -> Split | None:
+def split_frozen(model: keras.Model) -> FrozenSplit | None:
     """None unless all the data flows through frozen weights before it meets a trainable one."""
     layers = [layer for layer in model.layers if not isinstance(layer, keras.layers.InputLayer)]
     varies = [bool(layer.trainable_weights or seed_states(layer)) for layer in layers]
@@ -111,7 +111,7 @@ def split_frozen(model: keras.Model) -> Split | None:
     # A layer may draw at random without a seed of its own.
     blank = np.zeros((1, *(side or 1 for side in front.inputs[0].shape[1:])), np.float32)
     found = survey(front, lambda x: front(x, training=True), blank)
-    return None if found.is_random or found.problems else Split(front, head)
+    return None if found.is_random or found.problems else FrozenSplit(front, head)
 
 
 def build_head(build_model: Callable[[], keras.Model]) -> keras.Model:

@@ -6,8 +6,8 @@ import importlib
 import math
 import os
 import random
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -16,24 +16,34 @@ from tfaudit.attacks.base import AttackerView
 from tfaudit.audits.settings import Settings
 from tfaudit.data.records import Records
 from tfaudit.errors import SettingError
+from tfaudit.models import Builder
 from tfaudit.tasks.classification import Classification, gives_probabilities
 from tfaudit.trials.backends.initializers import on_new_variable
 from tfaudit.trials.backends.keras_state import KerasState, Likeness
-from tfaudit.trials.functions import FileFunction, loaded
+from tfaudit.trials.functions import FileFunction, explained, loaded
 from tfaudit.trials.jobs import TrainingSetup
 
+if TYPE_CHECKING:
+    import keras
+
 MAX_WEIGHTS = 100_000_000
+ModelSource = Builder | str | os.PathLike[str] | None
 _TOO_LARGE = f"The model is past the limit of {MAX_WEIGHTS:,} weights."
 
 
-def resolve_builder(build_model: Any, python: str | None) -> Callable[[], Any] | None:
-    """A function without arguments, from one, from FILE.py:FUNCTION or from FILE.keras."""
+def resolve_builder(
+    build_model: ModelSource, records: Records, python: str | None
+) -> Builder | None:
+    """A function without arguments, from one, a model's name, FILE.py:FUNCTION or FILE.keras."""
     if isinstance(build_model, (str, os.PathLike)):
-        path = os.path.abspath(os.path.expanduser(build_model))
-        if not path.endswith(".keras"):
-            return FileFunction.parse(os.fspath(build_model))
-        if not os.path.isfile(path):
-            raise SettingError(f"There is no model file {build_model}.")
+        text = os.fspath(build_model)
+        models.require_source("build_model", text)
+        if text in models.MODELS:
+            return models.model_builder(text, records.x.shape[1:], len(records.classes))
+        if not text.endswith(".keras"):
+            return FileFunction.parse(text)
+        if not os.path.isfile(path := os.path.abspath(os.path.expanduser(text))):
+            raise SettingError(f"There is no model file {text}.")
         return functools.partial(models.load_model, path)
     if hasattr(build_model, "get_weights") or not (build_model is None or callable(build_model)):
         raise SettingError(
@@ -47,24 +57,23 @@ def resolve_builder(build_model: Any, python: str | None) -> Callable[[], Any] |
 
 
 def prepare(
-    build_model: Any, records: Records, settings: Settings
+    build_model: Builder | None, records: Records, settings: Settings
 ) -> tuple[AttackerView, TrainingSetup]:
     """What the attacker works on, and what the trainer gets."""
-    trainer: Any = settings.trainer
+    trainer = settings.trainer
     if build_model is None:
-        target = AttackerView(records.x, records.y, records.classes)
-        return target, TrainingSetup(
-            records.x, records.y, Classification(len(records.classes)), trainer=trainer
+        view = AttackerView(records.x, records.y, records.classes)
+        return view, TrainingSetup(
+            view.x, view.y, Classification(len(view.classes)), trainer=trainer
         )
 
     from tfaudit.attacks import frozen
     from tfaudit.dp.validation import validate_model
 
-    importlib.import_module(
-        "tfaudit.dp.keras.model"
-    )  # Tells Keras how to load a saved PrivateModel.
-    with _seeded(settings.seed):
-        with _explained("The model cannot be built"):
+    # Tells Keras how to load a saved PrivateModel.
+    importlib.import_module("tfaudit.dp.keras.model")
+    with seeded(settings.seed):
+        with explained("The model cannot be built"):
             loaded(build_model)  # Its file may change Keras's settings.
         state = KerasState.current()
         build_model = functools.partial(models.build_plain, build_model)
@@ -77,20 +86,20 @@ def prepare(
     elif settings.neighbours.blanks:
         _require_silent_blanks(model, records.x)
     y, classes = _fit_labels(records, max(width, 2))
-    target = AttackerView(records.x, y, classes, model, frozen.split_frozen(model))
+    view = AttackerView(records.x, y, classes, model, frozen.split_frozen(model))
     task = Classification(len(classes), gives_probabilities(model, records.x))
     x = records.x
-    if trainer is None and target.split:
+    if trainer is None and view.split:
         # Frozen layers run once, not in every step of every trial.
-        x, model = target.features, target.split.head
+        x, model = view.features, view.split.head
         build_model = functools.partial(frozen.build_head, build_model)
     likeness = Likeness.of(model, x[:2], same_keras=not settings.python)
     weights = model.get_weights()
-    return target, TrainingSetup(x, y, task, build_model, weights, trainer, state, likeness)
+    return view, TrainingSetup(x, y, task, build_model, weights, trainer, state, likeness)
 
 
 @contextlib.contextmanager
-def _seeded(seed: int) -> Iterator[None]:
+def seeded(seed: int) -> Iterator[None]:
     """Keras seeds its initializers from Python's generator. The caller's state is put back."""
     before = random.getstate()
     random.seed(seed)
@@ -119,27 +128,17 @@ def _weights_limited() -> Iterator[None]:
             raise SettingError(_TOO_LARGE) from None
 
 
-@contextlib.contextmanager
-def _explained(what: str) -> Iterator[None]:
-    try:
-        yield
-    except SettingError:
-        raise
-    except Exception as error:
-        raise SettingError(f"{what}: {_reason(error)}") from error
-
-
-def _build(build_model: Callable[[], Any], x: np.ndarray) -> tuple[Any, int]:
+def _build(build_model: Builder, x: np.ndarray) -> tuple["keras.Model", int]:
     """The model, and how many outputs it has."""
     import keras
 
-    with _explained("The model cannot be built"):
+    with explained("The model cannot be built"):
         model = build_model()
     if not isinstance(model, keras.Model):
         raise SettingError(
             f"The model's builder returned {type(model).__name__}, not a Keras model."
         )
-    with _explained(f"The model does not take records of shape {x.shape[1:]}"):
+    with explained(f"The model does not take records of shape {x.shape[1:]}"):
         output = model(x[:2])
     if not hasattr(output, "shape") or len(output.shape) not in (1, 2):
         raise SettingError("An audited model must give one row of class outputs for each record.")
@@ -150,7 +149,7 @@ def _build(build_model: Callable[[], Any], x: np.ndarray) -> tuple[Any, int]:
     return model, output.shape[1] if len(output.shape) == 2 else 1
 
 
-def _require_silent_blanks(model: Any, x: np.ndarray) -> None:
+def _require_silent_blanks(model: "keras.Model", x: np.ndarray) -> None:
     """Under `add`, a trainer is given zeros whose loss is 0. They must have no gradient at all."""
     outputs_at_zero = np.asarray(model(np.zeros_like(x[:1])), float)
     if model.losses or not np.isfinite(outputs_at_zero).all():
@@ -161,13 +160,7 @@ def _require_silent_blanks(model: Any, x: np.ndarray) -> None:
         )
 
 
-def _reason(error: Exception) -> str:
-    """One line. Keras puts the cause in bold, below a line that only names the layer."""
-    text = str(error).split("\x1b[1m")[-1].split("\x1b[0m")[0].strip()
-    return f"{type(error).__name__}: {(text.splitlines() or [''])[0]}"
-
-
-def _fit_labels(records: Records, width: int) -> tuple[np.ndarray, tuple[Any, ...]]:
+def _fit_labels(records: Records, width: int) -> tuple[np.ndarray, tuple[object, ...]]:
     """Labels as positions among the model's outputs, and each output's name."""
     names = records.classes
     if len(names) == width:

@@ -9,33 +9,28 @@ import pathlib
 from collections.abc import Callable
 
 from tfaudit import models
+from tfaudit.attacks import registry
 from tfaudit.attacks.base import Attack
-from tfaudit.attacks.canaries import OneRunAttack
 from tfaudit.audits.settings import Settings
+from tfaudit.models import Builder
 from tfaudit.trials.runner import Progress, Recheck
 from tfaudit.trials.store import Store
 
-Builder = Callable[[], object] | None
 
-
-def model_file(build_model: Builder) -> str | None:
+def model_file(build_model: Builder | None) -> str | None:
     """The .keras file that a built-in builder reads: the whole model, or its frozen layers."""
     return build_model.args[-1] if is_built_in(build_model) else None  # type: ignore[union-attr]
 
 
-def is_users_attack(attack: Attack | OneRunAttack) -> bool:
-    return attack.name == "custom" or not type(attack).__module__.startswith("tfaudit.")
-
-
-def is_built_in(build_model: Builder) -> bool:
+def is_built_in(build_model: Builder | None) -> bool:
     own = models.build_model, models.load_model
     return isinstance(build_model, functools.partial) and build_model.func in own
 
 
 def resume(
     open_store: Callable[[], Store],
-    build_model: Builder,
-    attack: Attack | OneRunAttack,
+    build_model: Builder | None,
+    attack: Attack,
     settings: Settings,
     report_folder: pathlib.Path | None,
     progress: Progress,
@@ -44,7 +39,7 @@ def resume(
 
     `report_folder` holds a result once the audit, or the sweep that it is part of, has finished.
     """
-    users_code = bool(settings.trainer) or not is_built_in(build_model) or is_users_attack(attack)
+    users_code = settings.trainer or not (is_built_in(build_model) and registry.is_built_in(attack))
     store = open_store()
     # A sweep that was interrupted while training anew still has its old result.
     finished = all(f and (f / "result.json").exists() for f in (report_folder, store.folder))

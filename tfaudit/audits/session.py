@@ -3,45 +3,45 @@
 import contextlib
 import dataclasses
 import functools
-import json
 import pathlib
-import random
-from typing import Any
+from typing import TYPE_CHECKING
 
 from tfaudit import models
-from tfaudit.attacks.canaries import GradientCanaries, OneRunAttack
+from tfaudit.attacks import registry
+from tfaudit.attacks.base import Attack
 from tfaudit.audits import compiled, reuse
-from tfaudit.audits.preparation import prepare
+from tfaudit.audits.designs import design_of
+from tfaudit.audits.preparation import prepare, seeded
 from tfaudit.audits.results import AuditResult, unsupported_claim
-from tfaudit.audits.settings import DEFAULT_TRIALS, Settings
+from tfaudit.audits.settings import Settings
 from tfaudit.audits.threat_model import ThreatModel
+from tfaudit.audits.training import Cell
 from tfaudit.data.records import Records
 from tfaudit.errors import SettingError
 from tfaudit.mechanism import accounting
 from tfaudit.mechanism.config import DPConfig
-from tfaudit.trials import functions
 from tfaudit.trials.digests import fingerprint, layers_digest, secret_of
+from tfaudit.trials.identity import Identity, Part, Role, parts_of, plain
 from tfaudit.trials.pools import placement
 from tfaudit.trials.pools.local import Pool
 from tfaudit.trials.runner import Progress, TrialRunner
 from tfaudit.trials.store import Store
 
-# These may differ between runs in one folder. Data and trainers are compared by content.
-_FREE = (
-    *("trials", "time_budget", "stop_early", "claimed_epsilon", "output_dir", "include_records"),
-    *("dataset", "trainer", "python", "workers", "trial_timeout", "ray_address", "reuse"),
-)
+if TYPE_CHECKING:
+    import keras
 
 
 class Session:
-    """`settings` are those of the audit, or those that the audits of a sweep have in common."""
+    """Runs audits with one attack. `settings` are what those audits have in common."""
 
-    def __init__(self, build_model: Any, records: Records, settings: Settings) -> None:
-        self._records, self._build_model = records, build_model
-        self._target, self._setup = prepare(build_model, records, settings)
-        self._as_built = build_model and self._target.model.get_weights()
+    def __init__(
+        self, builder: models.Builder | None, records: Records, attack: Attack, settings: Settings
+    ) -> None:
+        self._builder, self._records, self._attack = builder, records, attack
+        self._design, self._common = design_of(attack), settings
+        self._view, self._setup = prepare(builder, records, settings)
+        self._as_built = self._view.keras_model.get_weights() if builder else None
         self._pool: Pool | None = None
-        self._report_folder = _path(settings)
         self._public = records.public
         self._secret = b"" if self._public else secret_of(records.x, records.y)
 
@@ -49,53 +49,99 @@ class Session:
         if self._pool:
             self._pool.close()
         if self._as_built:  # The builder may have handed out layers that its caller still uses.
-            self._target.model.set_weights(self._as_built)
+            self._view.keras_model.set_weights(self._as_built)
+
+    def checked(self, cell: Cell) -> Cell:
+        """With the settings as they apply to this attack and this trainer."""
+        attack, settings = self._attack, cell.settings
+        if self._builder is None:
+            if settings.init != "fixed" or settings.init_scale != 1:
+                raise SettingError(
+                    "A trainer that takes arrays chooses its own start: leave init out."
+                )
+            if settings.neighbours.blanks and cell.config.sampler.fixed_size:
+                raise SettingError(
+                    "Under shuffling, add needs records whose loss is 0, which a trainer that "
+                    "takes arrays cannot be given. Use neighbours=replace."
+                )
+            settings = dataclasses.replace(settings, access="outputs")
+        if attack.white_box and (settings.trainer or settings.access != "weights"):
+            raise SettingError(
+                f"The {attack.name} attack needs the built-in trainer and access=weights."
+            )
+        return cell._replace(settings=self._design.checked(attack, settings, cell.config.size))
+
+    def identity(self, cell: Cell) -> Identity:
+        attack, records = self._attack, self._records
+        parts = Identity(parts_of(cell.config) | parts_of(cell.settings), attack=Part(attack.name))
+        if cell.epsilon:  # So that its folder is found, even if the accountant changes.
+            parts["epsilon"] = Part(cell.epsilon, Role.NAMES)
+            parts["noise_multiplier"] = Part(cell.config.noise_multiplier, ~Role.NAMES)
+        parts.update(
+            dataset=Part(records.name, Role.QUESTION),
+            classes=Part(records.classes, secret=self._secret),
+            public_data=Part(self._public),
+            model=Part(self._builder),
+            frozen_layers=Part(self._view.split is not None),
+        )
+        options, defaults = attack.options(), attack.defaults()
+        for key, value in options.items():  # One that is named like a setting binds by its digest.
+            parts.setdefault(key, Part(value, default=defaults.get(key)))
+        if not type(attack).__module__.startswith("tfaudit."):
+            parts["attack_call"] = Part(registry.call_of(attack), Role.SHOWN)
+            parts["the attack's code"] = Part(fingerprint(type(attack)), Role.DIGEST)
+        return Identity(parts | self._digests) if self._common.output_dir else parts
+
+    @functools.cached_property
+    def _digests(self) -> dict[str, Part]:
+        """Their names are stored, and older folders lack some."""
+        common, state, file = self._common, self._setup.keras_state, reuse.model_file(self._builder)
+        own_attack = [] if registry.is_built_in(self._attack) else [vars(self._attack)]
+        public = {
+            "Keras's setup": state and " ".join(map(str, state.settings)),
+            "the model's digest": fingerprint(self._builder, self._as_built),
+            "the digest of the model file's layers": file and layers_digest(file),
+            "the trainer's digest": fingerprint(common.trainer, plain(common.python)),
+        }
+        private = {
+            "the data's digest": fingerprint(self._records.x, self._records.y),
+            "the poison's digest": fingerprint(own_attack),
+        }
+        return {key: Part(value, Role.DIGEST) for key, value in public.items() if value} | {
+            key: Part(value, Role.DIGEST, secret=self._secret) for key, value in private.items()
+        }
 
     def audit(
-        self, config: DPConfig, attack: Any, settings: Settings, progress: Progress, began: float
+        self, cell: Cell, report_folder: pathlib.Path | None, progress: Progress, began: float
     ) -> AuditResult:
-        """`began` is when the time budget started, on the monotonic clock."""
-        config = dataclasses.replace(config, records=len(self._records.x), seed=None)
-        settings = self._checked(config, attack, settings)
-        claim = self._claim(config, settings, progress)
-        unused = self._compiled_with(config, settings)
-        if unused:
+        """Of a checked cell. `began` is when the time budget started, on the monotonic clock."""
+        config, settings, attack = cell.config, cell.settings, self._attack
+        claim, identity = self._claim(config, settings, progress), self.identity(cell)
+        if unused := self._compiled_with(config):
             progress.say(compiled.sentence(unused, config.learning_rate))
-        described = self._describe(config, attack, settings)
+        open_store = functools.partial(Store, settings.folder, identity, self._secret)
         store, recheck = reuse.resume(
-            functools.partial(
-                Store, _path(settings), self._identity(described, attack, settings), self._secret
-            ),
-            self._build_model,
-            attack,
-            settings,
-            self._report_folder,
-            progress,
+            open_store, self._builder, attack, settings, report_folder, progress
         )
         with contextlib.closing(store):
-            if self._pool is None:
-                self._pool = self._open_pool(config, attack, settings)
+            self._pool = self._pool or self._open_pool(config, settings)
             runner = TrialRunner(self._pool, store, settings.seed, progress, recheck)
             may_show = self._public or settings.include_records
-            threat_model = ThreatModel(
-                self._target, self._setup, runner, config, settings, may_show
-            )
-            if isinstance(attack, OneRunAttack):
-                findings = threat_model.one_run(attack, claim)
-            else:
-                findings = threat_model.paired(attack, claim, began)
+            threat = ThreatModel(self._view, self._setup, runner, config, settings, may_show)
+            result = self._design.run(attack, threat, claim, began)
+            shown = identity.settings() | {"device": store.note("device")}
             if not may_show:
-                described["classes"] = list(range(len(self._records.classes)))
-            if self._build_model is None:
-                described |= {"init": None, "init_scale": None}
+                shown["classes"] = list(range(len(self._records.classes)))
+            if self._builder is None:
+                shown |= {"init": None, "init_scale": None}
             return dataclasses.replace(
-                findings,
+                result,
                 holds_records=not self._public and (may_show or store.reveals_records()),
                 models_trained=runner.models_used,
                 models_reused=runner.models_reused,
                 compiled_with=unused,
                 training_seconds=store.note("seconds", 0.0),
-                settings={**described, "device": store.note("device")},
+                settings=shown,
             )
 
     def _claim(self, config: DPConfig, settings: Settings, progress: Progress) -> float:
@@ -105,107 +151,21 @@ class Session:
             progress.say(warning)
         return claim
 
-    def _compiled_with(self, config: DPConfig, settings: Settings) -> dict[str, str]:
-        whole = getattr(self._build_model, "func", None) is models.load_model
-        file = reuse.model_file(self._build_model) if whole else None
-        return compiled.not_used(self._compiled_model, file, config, bool(settings.trainer))
+    def _compiled_with(self, config: DPConfig) -> dict[str, str]:
+        whole = getattr(self._builder, "func", None) is models.load_model
+        file = reuse.model_file(self._builder) if whole else None
+        return compiled.not_used(self._compiled_model, file, config, bool(self._common.trainer))
 
     @functools.cached_property
-    def _compiled_model(self) -> Any:
-        """The target's model has lost the wrapper of `make_private`, which is what is compiled."""
-        model = self._target.model
-        if model is None or model.compiled or reuse.is_built_in(self._build_model):
-            return model
-        before = random.getstate()  # Keras seeds its initializers from the caller's generator.
-        try:
-            return self._build_model()
-        finally:
-            random.setstate(before)
+    def _compiled_model(self) -> "keras.Model | None":
+        """The attacker's model has lost the wrapper of `make_private`, which was compiled."""
+        builder = self._builder
+        if not builder or self._view.keras_model.compiled or reuse.is_built_in(builder):
+            return self._view.model
+        with seeded(self._common.seed):
+            return builder()
 
-    def _checked(self, config: DPConfig, attack: Any, settings: Settings) -> Settings:
-        """The settings as they apply to this attack and this trainer."""
-        if self._build_model is None:
-            if settings.init != "fixed" or settings.init_scale != 1:
-                raise SettingError(
-                    "A trainer that takes arrays chooses its own start: leave init out."
-                )
-            if settings.neighbours.blanks and config.sampler.fixed_size:
-                raise SettingError(
-                    "Under shuffling, add needs records whose loss is 0, which a trainer that "
-                    "takes arrays cannot be given. Use neighbours=replace."
-                )
-            settings = dataclasses.replace(settings, access="outputs")
-        if isinstance(attack, GradientCanaries) and (
-            settings.trainer or settings.access != "weights"
-        ):
-            raise SettingError("Gradient canaries need the built-in trainer and access=weights.")
-        if isinstance(attack, OneRunAttack):
-            if settings.time_budget or settings.stop_early:
-                raise SettingError(
-                    "time_budget and stop_early are for paired audits, not for one run."
-                )
-            if settings.init == "crafted" and not isinstance(attack, GradientCanaries):
-                raise SettingError(f"There is no crafted start for the {attack.name} attack.")
-            return settings
-        sizes = settings.poison_size or tuple(k for k in attack.sizes() if 2 * k <= config.size)
-        if not sizes or 2 * sizes[-1] > config.size:
-            raise SettingError(f"The poison may be at most half of the {config.size} records.")
-        return dataclasses.replace(settings, poison_size=sizes)
-
-    def _describe(self, config: DPConfig, attack: Any, settings: Settings) -> dict[str, Any]:
-        options = {
-            key: value
-            for key, value in vars(attack).items()
-            if key in ("tune", "valid_range", "count", "label", "trigger_size")
-        }
-        described = {
-            **vars(config),
-            **vars(settings),
-            "neighbours": settings.neighbours.name,
-            "attack": attack.name,
-            **options,
-            "dataset": self._records.name,
-            "classes": list(self._records.classes),
-            "public_data": self._public,
-            "trainer": settings.trainer and functions.label(settings.trainer),
-            "model": self._build_model and functions.label(self._build_model),
-            "frozen_layers": self._target.split is not None,
-        }
-        # As result.json will hold them: NumPy numbers become plain, paths text and tuples lists.
-        text = json.dumps(described, default=lambda v: v.item() if hasattr(v, "item") else str(v))
-        return dict(json.loads(text))
-
-    @functools.cached_property
-    def _digests(self) -> dict[str, str]:
-        file, state = reuse.model_file(self._build_model), self._setup.keras_state
-        return {
-            **({"Keras's setup": " ".join(map(str, state.settings))} if state else {}),
-            "the data's digest": fingerprint(self._records.x, self._records.y),
-            "the model's digest": fingerprint(self._build_model, self._as_built),
-            **({"the digest of the model file's layers": layers_digest(file)} if file else {}),
-        }
-
-    def _identity(
-        self, described: dict[str, Any], attack: Any, settings: Settings
-    ) -> dict[str, Any]:
-        if settings.output_dir is None:
-            return {}
-        own_code = [vars(attack)] if reuse.is_users_attack(attack) else []
-        return {
-            **{key: value for key, value in described.items() if key not in _FREE},
-            **self._digests,
-            "the trainer's digest": fingerprint(settings.trainer, described["python"]),
-            "the poison's digest": fingerprint(own_code),
-        }
-
-    def _open_pool(self, config: DPConfig, attack: Any, settings: Settings) -> Pool:
-        trials = settings.trials or DEFAULT_TRIALS
-        count = attack.runs if isinstance(attack, OneRunAttack) else 3 * trials
-        options = ("python", "workers", "trial_timeout", "ray_address")
-        return placement.open_pool(
-            self._setup, config, count, **{o: getattr(settings, o) for o in options}
-        )
-
-
-def _path(settings: Settings) -> pathlib.Path | None:
-    return pathlib.Path(settings.output_dir).expanduser() if settings.output_dir else None
+    def _open_pool(self, config: DPConfig, settings: Settings) -> Pool:
+        count = self._design.models(self._attack, settings)
+        where = settings.python, settings.workers, settings.trial_timeout, settings.ray_address
+        return placement.open_pool(self._setup, config, count, *where)

@@ -1,18 +1,20 @@
 """Everything about an audit besides the model, the data, the training run and the attack."""
 
+# ruff: noqa: RUF009 (`setting` makes a dataclass field)
+
 import dataclasses
 import os
-from collections.abc import Callable
-from typing import Any
+import pathlib
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from tfaudit import trainers
-from tfaudit.data.records import did_you_mean
 from tfaudit.errors import SettingError, require_choice, require_count, require_number
 from tfaudit.mechanism.config import MAX_GROUP_SIZE
-from tfaudit.mechanism.neighbours import ADD, Neighbours, neighbours_named
+from tfaudit.mechanism.neighbours import ADD, NEIGHBOURS, Neighbours, neighbours_named
 from tfaudit.trials.functions import FileFunction
+from tfaudit.trials.identity import Role, setting
 from tfaudit.trials.pools.local import find_interpreter
 
 STARTS = ("fixed", "random", "known", "crafted")
@@ -20,65 +22,61 @@ ACCESS = ("weights", "outputs")
 MAX_TRIALS = 1_000_000
 DEFAULT_TRIALS = 500
 
+Folder = str | os.PathLike[str] | None
+Trainer = Callable[..., object]
+
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
-    """The keyword arguments of `tfaudit.audit`.
+    """The settings of `tfaudit.audit`, each of which is also a flag. To add one, add a field here
+    and its type to `Keywords`. Its default must be how audits behaved before it."""
 
-    Attributes:
-        trials: models a side that enter the bound: 500, or as many as `time_budget` allows.
-        calibration_trials: models a side for each poison size, on which all choices are made.
-        poison_size: one size, or several to choose from. By default 1, 2, 4 and 8.
-        alpha: the chance that the lower bound is wrong.
-        delta: the δ of both bounds.
-        neighbours: "add", "replace" or "flip".
-        init: the start: "fixed", "random", "known" or "crafted".
-        init_scale: multiplies the randomly drawn starting weights.
-        access: what the test sees of a model: its "weights", or only its "outputs".
-        claimed_epsilon: the claim for these neighbours. By default the accountant's ε.
-        seed: all randomness of the audit derives from it.
-        time_budget: seconds for the whole audit.
-        stop_early: whether to stop once a violation is proven.
-        trainer: your training function, or "FILE.py:FUNCTION". By default the built-in engine.
-        python: the interpreter that runs the trainer.
-        workers: processes that train. 0 keeps the built-in engine in this process.
-        trial_timeout: seconds after which a trainer counts as hung.
-        ray_address: the Ray cluster that trains.
-        output_dir: keeps finished trials, result.json and report.html.
-        include_records: whether the outputs may hold what your records can be read from: the
-            poison, the class names and each canary's score.
-        reuse: whether to go on from the trials in `output_dir`. By default it does, unless they
-            are a finished audit of your own trainer, model builder or poison.
-    """
+    init: str = setting("fixed", "The start: fixed, random, known or crafted.")
+    init_scale: float = setting(1.0, "Multiplies the random starting weights.")
+    neighbours: Neighbours = setting(ADD, f"How the data sets differ: {', '.join(NEIGHBOURS)}.")
+    access: str = setting("weights", "What the test sees of a model: weights, or only outputs.")
+    poison_size: Sequence[int] = setting((), "The sizes to choose from. By default 1,2,4,8.")
+    trials: int | None = setting(
+        None, f"Models a side in the bound. By default {DEFAULT_TRIALS}.", Role.QUESTION
+    )
+    calibration_trials: int | None = setting(None, "Models a side and size for all choices.")
+    alpha: float = setting(0.05, "The chance that the lower bound is wrong.")
+    delta: float = setting(1e-5, "The δ of both bounds.")
+    claimed_epsilon: float | None = setting(
+        None, "The claim, for these neighbours. By default the accountant's.", Role.QUESTION
+    )
+    time_budget: float | None = setting(
+        None, "Seconds for the audit. It runs as many trials as fit.", Role.QUESTION
+    )
+    stop_early: bool = setting(False, "Stop once a violation is proven.", Role.QUESTION)
+    seed: int = setting(0, "All randomness of the audit derives from it.")
+    # These two bind by the trainer's digest, so that a file may move.
+    trainer: Trainer | None = setting(
+        None, "FILE.py:FUNCTION or tf_privacy:NAME. By default the built-in engine.", Role.SHOWN
+    )
+    python: str | None = setting(None, "The interpreter that runs the trainer.", Role.SHOWN)
+    workers: int | None = setting(
+        None, "Processes that train. By default one for each core, where that pays.", Role.SHOWN
+    )
+    trial_timeout: float | None = setting(None, "Seconds until a trainer is hung.", Role.SHOWN)
+    ray_address: str | None = setting(None, "The Ray cluster that trains.", Role.SHOWN)
+    output_dir: Folder = setting(
+        None, "Gets the trials and the report. By default under tfaudit-results/.", Role.SHOWN
+    )
+    include_records: bool = setting(
+        False,
+        "Let the outputs hold the poison and the class names, from which your records can be read.",
+        Role.QUESTION,
+    )
+    reuse: bool | None = setting(
+        None,
+        "Go on from stored trials. By default yes, unless they are a finished audit of your code.",
+        Role.SHOWN,
+    )
 
-    trials: int | None = None
-    calibration_trials: int | None = None
-    poison_size: Any = None
-    alpha: float = 0.05
-    delta: float = 1e-5
-    neighbours: Neighbours = ADD
-    init: str = "fixed"
-    init_scale: float = 1.0
-    access: str = "weights"
-    claimed_epsilon: float | None = None
-    seed: int = 0
-    time_budget: float | None = None
-    stop_early: bool = False
-    trainer: Callable[..., Any] | str | None = None
-    python: str | None = None
-    workers: int | None = None
-    trial_timeout: float | None = None
-    ray_address: str | None = None
-    output_dir: str | os.PathLike[str] | None = None
-    include_records: bool = False
-    reuse: bool | None = None
-
-    @classmethod
-    def of(cls, keywords: dict[str, Any]) -> "Settings":
-        names = [field.name for field in dataclasses.fields(cls)]
-        for name in keywords.keys() - names:
-            raise SettingError(f"Unknown setting {name!r}.{did_you_mean(name, names)}")
-        return cls(**{k: v.item() if isinstance(v, np.generic) else v for k, v in keywords.items()})
+    @property
+    def folder(self) -> pathlib.Path | None:
+        return pathlib.Path(self.output_dir).expanduser() if self.output_dir else None
 
     def __post_init__(self) -> None:
         for name, least, most in (
@@ -103,11 +101,10 @@ class Settings:
         require_choice("access", self.access, ACCESS)
         if self.init == "crafted" and self.init_scale != 1:
             raise SettingError("A crafted start sets its own scale: leave init_scale at 1.")
-        if self.poison_size is not None:
-            sizes = np.ravel(np.array(self.poison_size, object)).tolist() or [None]
-            for size in sizes:
-                require_count("poison_size", size, most=MAX_GROUP_SIZE)
-            object.__setattr__(self, "poison_size", tuple(sorted(set(map(int, sizes)))))
+        sizes = several(self.poison_size)
+        for size in sizes:
+            require_count("poison_size", size, most=MAX_GROUP_SIZE)
+        object.__setattr__(self, "poison_size", tuple(sorted(set(map(int, sizes)))))
         self._check_who_trains()
 
     def _check_who_trains(self) -> None:
@@ -125,7 +122,11 @@ class Settings:
             object.__setattr__(self, "trainer", resolve_trainer(self.trainer, self.python))
 
 
-def resolve_trainer(trainer: Any, python: str | None) -> Callable[..., Any]:
+def several(numbers: float | Sequence[float] | None) -> list[float]:
+    return [] if numbers is None else list(np.ravel(np.array(numbers, object)))
+
+
+def resolve_trainer(trainer: Trainer | str, python: str | None) -> Trainer:
     if python:
         find_interpreter(os.fspath(python))
     if isinstance(trainer, str):

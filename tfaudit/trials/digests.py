@@ -11,19 +11,18 @@ import sys
 import sysconfig
 import types
 import zipfile
-from typing import Any
 
 import numpy as np
 
 from tfaudit.trials.functions import FileFunction
 
 
-def fingerprint(*values: Any) -> str:
+def fingerprint(*values: object) -> str:
     """A digest of data and code, with the helpers and constants that the code names."""
     digest = hashlib.sha256()
-    seen: dict[int, Any] = {}
+    seen: dict[int, object] = {}
 
-    def add(value: Any) -> None:
+    def add(value: object) -> None:
         if isinstance(value, (str, bytes, int, float, np.generic, pathlib.PurePath, type(None))):
             digest.update(repr(value).encode())
         elif isinstance(value, np.ndarray):
@@ -49,7 +48,7 @@ def secret_of(x: np.ndarray, y: np.ndarray) -> bytes:
 def layers_digest(file: str) -> str:
     """A digest of what a .keras file computes with its weights: its layers and vocabularies."""
 
-    def lasting(entry: dict[str, Any]) -> dict[str, Any]:
+    def lasting(entry: dict[str, object]) -> dict[str, object]:
         return {k: v for k, v in entry.items() if k not in ("shared_object_id", "compile_config")}
 
     if not zipfile.is_zipfile(file):  # Keras also loads .h5 files and folders.
@@ -63,7 +62,7 @@ def layers_digest(file: str) -> str:
         return fingerprint(json.dumps(layers), list(map(archive.read, assets)))
 
 
-def _parts(value: Any) -> list[Any]:
+def _parts(value: object) -> list[object]:
     if isinstance(value, FileFunction):
         return [value.name, value.source, _sources(pathlib.Path(value.path), set())]
     if isinstance(value, dict):
@@ -89,7 +88,7 @@ def _parts(value: Any) -> list[Any]:
             and not _is_library(file)
             and not value.__name__.startswith("tfaudit")
         )
-        return _sources(pathlib.Path(file), set()) if own else [value.__name__]
+        return [*_sources(pathlib.Path(file), set())] if own else [value.__name__]
     # Any other object counts by what it wraps, as a tf.function does, or by its class's methods.
     owner, attributes = (
         value if inspect.isclass(value) else type(value),

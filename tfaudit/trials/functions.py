@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 import dataclasses
 import functools
 import hashlib
@@ -12,7 +13,7 @@ import pathlib
 import sys
 import tokenize
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from tfaudit.errors import SettingError
@@ -48,7 +49,7 @@ class FileFunction:
         return cls(str(path), name, source)
 
     @classmethod
-    def of(cls, function: Any) -> FileFunction:
+    def of(cls, function: object) -> FileFunction:
         name = getattr(function, "__qualname__", "")
         file = inspect.getsourcefile(function) if inspect.isfunction(function) else None
         if not file or not name.isidentifier() or not pathlib.Path(file).is_file():
@@ -77,11 +78,25 @@ def _run_file(path: str, source: str) -> types.ModuleType:
     return module
 
 
+@contextlib.contextmanager
+def explained(what: str) -> Iterator[None]:
+    """Turns whatever a user's code raises into one line."""
+    try:
+        yield
+    except SettingError:
+        raise
+    except Exception as error:
+        # Keras puts the cause in bold, below a line that only names the layer.
+        text = str(error).split("\x1b[1m")[-1].split("\x1b[0m")[0].strip()
+        line = (text.splitlines() or [""])[0]
+        raise SettingError(f"{what}: {type(error).__name__}: {line}") from error
+
+
 def loaded(function: Any) -> Any:
     return function.load() if isinstance(function, FileFunction) else function
 
 
-def label(function: Any) -> str:
+def label(function: object) -> str:
     if isinstance(function, FileFunction):
         return f"{pathlib.Path(function.path).name}:{function.name}"
     if isinstance(function, functools.partial) and not hasattr(function, "__name__"):

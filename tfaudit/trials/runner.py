@@ -52,6 +52,8 @@ class Recheck(enum.Enum):
 
 
 class TrialRunner:
+    """Runs trials, keeps them in the store, and counts those that an audit rests on."""
+
     def __init__(
         self,
         pool: Pool,

@@ -9,12 +9,13 @@ import os
 import pathlib
 import shlex
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tfaudit.errors import SettingError, StorageError
+from tfaudit.trials.identity import VERSION, Identity, Part
 
 FORMAT_VERSION = 2  # Format 1 has no digests, and seals nothing.
 FILE_NAME = "trials.sqlite"
@@ -28,7 +29,6 @@ PRAGMA user_version = {FORMAT_VERSION};
 _DIGESTS = """
 CREATE TABLE IF NOT EXISTS digests (arm TEXT, trial INTEGER, digest, PRIMARY KEY (arm, trial))
 """
-_REVEALING = ("classes", "the poison's digest")  # Parts of an identity that may hold a record's.
 _DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR)
 
 
@@ -50,7 +50,7 @@ class Store:
     """
 
     def __init__(
-        self, folder: pathlib.Path | None, identity: dict[str, Any], secret: bytes = b""
+        self, folder: pathlib.Path | None, identity: Mapping[str, Part], secret: bytes = b""
     ) -> None:
         self.folder, self.secret = folder, secret
         with self._explained():
@@ -58,12 +58,12 @@ class Store:
                 _require_own_folder(folder)
             self._db = sqlite3.connect(folder / FILE_NAME if folder else ":memory:", timeout=0)
         try:
-            self._open(identity)
+            self._open(Identity(identity))
         except BaseException:
             self._db.close()
             raise
 
-    def _open(self, identity: dict[str, Any]) -> None:
+    def _open(self, identity: Identity) -> None:
         with self._explained():
             self._db.executescript("PRAGMA locking_mode = EXCLUSIVE; BEGIN EXCLUSIVE; COMMIT;")
             version = self._db.execute("PRAGMA user_version").fetchone()[0]
@@ -78,34 +78,25 @@ class Store:
             if not self.trial_count():  # A run that failed at once binds nobody.
                 self._db.executescript(f"DELETE FROM notes; PRAGMA user_version={FORMAT_VERSION};")
                 self.set_note("salt", os.urandom(16).hex())
-                self.set_note("identity", self._concealed(identity))
+                self.set_note("identity", identity.stored())
             elif version == 1:
                 self.secret = b""
         self._salt = self.note("salt", "")
-        self._require_same(self._concealed(identity))
+        self._require_same(identity)
         with self._explained():
             self._db.execute(_DIGESTS)
 
-    def _concealed(self, identity: dict[str, Any]) -> dict[str, Any]:
-        digests = {
-            key: hashlib.sha256(self.secret + json.dumps(value).encode()).hexdigest()[:16]
-            for key, value in identity.items()
-            if key in _REVEALING and self.secret
-        }
-        return dict(json.loads(json.dumps(identity | digests)))
-
-    def _require_same(self, identity: dict[str, Any]) -> None:
-        """Compares all that was stored. What was not known then cannot be compared."""
+    def _require_same(self, identity: Identity) -> None:
         with self._explained():
             if not isinstance(stored := self.note("identity"), dict):
                 raise ValueError("it does not say which audit it holds")
-        if not (changed := [key for key in stored if stored[key] != identity.get(key)]):
+            if stored.get("version", 1) > VERSION:
+                raise StorageError(f"A later release wrote {self.folder}. Upgrade tfaudit.")
+        if not (changed := identity.objections(stored)):
             return
-        differences = "; ".join(
-            f"{key} was {stored[key]!r} and is now {identity.get(key)!r}" for key in changed
-        )
+        differences = "; ".join(changed.values())
         remedy = "Choose another output_dir."
-        if changed == ["noise_multiplier"]:  # Another release may calibrate the same ε otherwise.
+        if [*changed] == ["noise_multiplier"]:  # Another release may calibrate ε otherwise.
             remedy += (
                 f" To go on with that audit, pass --output_dir={shlex.quote(str(self.folder))} and "
                 f"--noise_multiplier={stored['noise_multiplier']!r}, without --epsilon."
@@ -128,7 +119,7 @@ class Store:
             row = self._db.execute("SELECT value FROM notes WHERE name = ?", [name]).fetchone()
             return json.loads(row[0]) if row else default
 
-    def set_note(self, name: str, value: Any) -> None:
+    def set_note(self, name: str, value: object) -> None:
         with self._explained(), self._db:
             self._db.execute("REPLACE INTO notes VALUES (?, ?)", [name, json.dumps(value)])
 
@@ -139,7 +130,7 @@ class Store:
         with self._explained():
             return json.loads(self._flipped(name, bytes.fromhex(value)))
 
-    def set_sealed_note(self, name: str, value: Any) -> None:
+    def set_sealed_note(self, name: str, value: object) -> None:
         """For what is computed from the records. Each may be set only once."""
         if self.secret:
             value = self._flipped(name, json.dumps(value).encode()).hex()

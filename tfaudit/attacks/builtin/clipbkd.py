@@ -33,15 +33,13 @@ class ClipBKD(Attack):
     def __post_init__(self) -> None:
         object.__setattr__(self, "valid_range", base.checked_range(self.valid_range))
 
-    def candidates(
-        self, target: AttackerView, context: AttackContext, size: int
-    ) -> list[Candidate]:
-        norms = _TUNED_NORMS if self.tune else (1.0,)
-        points = target.quiet_inputs(1, norms, self.valid_range)[:, 0]
-        slots = context.rng.choice(len(target.x), size, replace=False)
+    def plan(self, view: AttackerView, context: AttackContext) -> list[Candidate]:
+        size, norms = context.size, _TUNED_NORMS if self.tune else (1.0,)
+        points = view.quiet_inputs(1, norms, self.valid_range)[:, 0]
+        slots = context.rng.choice(len(view.x), size, replace=False)
         candidates = []
         for norm, point, logits in zip(norms, points, context.clean_logits(points), strict=True):
-            queries = np.concatenate([point[None], target.origin(self.valid_range)])
+            queries = np.concatenate([point[None], view.origin(self.valid_range)])
             for label, rival in self._labels(np.argsort(logits).tolist(), context.neighbours):
                 candidates.append(
                     Candidate(
@@ -49,8 +47,8 @@ class ClipBKD(Attack):
                         np.full(size, rival),
                         Query(queries, base.contrast([1, -1], len(logits), label, rival)),
                         functools.partial(_lift, label=label),
-                        {"relative_norm": norm, "label": target.classes[label]},
-                        unit=norm * target.typical_norm,
+                        {"relative_norm": norm, "label": view.classes[label]},
+                        unit=norm * view.typical_norm,
                     )
                 )
         return candidates

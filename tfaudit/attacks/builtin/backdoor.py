@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-from typing import Any
 
 import numpy as np
 
@@ -27,7 +26,7 @@ class Backdoor(Attack):
     """
 
     name = "backdoor"
-    label: Any = None
+    label: str | int | None = None
     trigger_size: int = 5
     valid_range: ValidRange = None
 
@@ -43,25 +42,24 @@ class Backdoor(Attack):
         stamped[(slice(None), *(slice(min(reach, math.ceil(side / 2))) for side in sides))] = white
         return stamped
 
-    def candidates(
-        self, target: AttackerView, context: AttackContext, size: int
-    ) -> list[Candidate]:
-        target.require_continuous_inputs()
-        label = int(target.y.max()) if self.label is None else target.label(self.label)
-        others = context.rng.permutation(np.flatnonzero(target.y != label))
+    def plan(self, view: AttackerView, context: AttackContext) -> list[Candidate]:
+        size = context.size
+        view.require_continuous_inputs()
+        label = int(view.y.max()) if self.label is None else view.label(self.label)
+        others = context.rng.permutation(np.flatnonzero(view.y != label))
         if len(others) < size:
             raise SettingError(f"A backdoor of {size} needs as many records outside its class.")
         slots, tested = others[:size], others[: max(size, _TEST_RECORDS)]
-        white = self.valid_range[1] if self.valid_range else float(target.x.max())
-        queries = self.stamp(target.x[tested], white)
-        rival = int(target.y[slots[0]])
+        white = self.valid_range[1] if self.valid_range else float(view.x.max())
+        queries = self.stamp(view.x[tested], white)
+        rival = int(view.y[slots[0]])
         weights = [1 / len(queries)] * len(queries)
         return [
             Candidate(
                 Change(slots, queries[:size], np.full(size, label)),
-                target.y[slots],
-                Query(queries, base.contrast(weights, len(target.classes), label, rival)),
+                view.y[slots],
+                Query(queries, base.contrast(weights, len(view.classes), label, rival)),
                 lambda logits: -base.losses(logits, label).mean(),
-                {"label": target.classes[label]},
+                {"label": view.classes[label]},
             )
         ]

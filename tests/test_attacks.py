@@ -1,0 +1,239 @@
+"""What holds for every registered attack, and for one from outside the package."""
+
+import contextlib
+import dataclasses
+import itertools
+import runpy
+
+import numpy as np
+import pytest
+
+import tfaudit
+from tfaudit import SettingError, run
+from tfaudit.attacks.registry import ATTACKS, python_call, resolve_attack
+from tfaudit.audits.designs import design_of
+from tfaudit.audits.preparation import prepare
+from tfaudit.audits.settings import STARTS, Settings
+from tfaudit.audits.threat_model import ThreatModel
+from tfaudit.data.loading import to_records
+from tfaudit.mechanism.neighbours import NEIGHBOURS
+from tfaudit.report import repeat
+from tfaudit.trials.digests import fingerprint
+from tfaudit.trials.identity import plain
+from tfaudit.trials.runner import Progress
+from tfaudit.trials.store import Store
+
+X = np.random.default_rng(0).random((60, 24)).astype("float32")
+Y, SIZE, RANGE = np.arange(60) % 3, 3, (0.0, 1.0)
+CONFIG = tfaudit.DPConfig(batch_size=20, epochs=1, records=60)
+REFUSED = {
+    *(("membership", "flip", init) for init in STARTS),
+    *itertools.product(("membership", "canaries"), NEIGHBOURS, ["crafted"]),
+}
+OUTSIDE = """
+import dataclasses
+
+import numpy as np
+
+import tfaudit
+
+
+@dataclasses.dataclass(frozen=True)
+class Corner(tfaudit.Attack):
+    brightness: float = 5.0
+    seed: int = 7
+
+    def plan(self, view, context):
+        x = np.zeros_like(view.x[: context.size])
+        x[:, 0, 0] = self.brightness
+        slots = context.rng.choice(len(view.x), context.size, replace=False)
+        labels = np.ones(context.size, int)
+        poison, query = tfaudit.Change(slots, x, labels), tfaudit.Query(x[:1])
+        return [tfaudit.Candidate(poison, 1 - labels, query, lambda z: z[0, 1] - z[0, 0], {})]
+"""
+
+
+class AskedError(Exception):
+    """Carries the first arms that an audit asks for."""
+
+
+class NoTraining:
+    """Stands in for the trial runner."""
+
+    progress, models_used = Progress(), 0
+
+    def __init__(self, store):
+        self.store = store
+
+    def observe(self, requests, *_):
+        if requests[0].arm.name != "pilot":
+            raise AskedError([request.arm for request in requests])
+        return [np.tile([0.0, -1.0, 1.0], (1, len(requests[0].arm.query.queries)))]
+
+
+@pytest.fixture(scope="module")
+def prepared():
+    return prepare(tfaudit.model_builder("fnn", (24,), 3), to_records(X, Y), Settings())
+
+
+@pytest.fixture
+def threat(prepared):
+    with contextlib.closing(Store(None, {})) as store:
+        yield lambda **settings: ThreatModel(
+            *prepared, NoTraining(store), CONFIG, Settings(poison_size=SIZE, **settings), True
+        )
+
+
+def arms_of(attack, threat):
+    with pytest.raises(AskedError) as asked:
+        design_of(attack).run(attack, threat, 1.0, 0.0)
+    return asked.value.args[0]
+
+
+def data_set(change):
+    """A row for each record: its values, its label, and whether it is absent."""
+    rows = np.column_stack([X, Y, np.zeros(len(X))])
+    rows[change.slots] = np.column_stack([change.x, change.y, change.absent])
+    return rows
+
+
+def differing(first, second):
+    return int((data_set(first) != data_set(second)).any(1).sum())
+
+
+def paired_sides_differ_in_k_records(attack, threat, arms):
+    for with_, without in zip(arms[::2], arms[1::2], strict=True):
+        assert differing(with_.change, without.change) == SIZE
+        assert fingerprint(with_.start, with_.query) == fingerprint(without.start, without.query)
+
+
+def a_coin_decides_one_record(attack, threat, arms):
+    canaries = attack.plan(threat.view, threat.context(arms[0].start))
+    coins = np.arange(canaries.size) % 2 == 0
+    for at in (0, 1, canaries.size - 1):
+        other = coins ^ (np.arange(canaries.size) == at)
+        (first, pushes), (second, other_pushes) = map(canaries.include, (coins, other))
+        assert differing(first, second) + np.sum(pushes != other_pushes) == 1
+
+
+NEIGHBOURING = {"paired": paired_sides_differ_in_k_records, "one run": a_coin_decides_one_record}
+
+
+@pytest.mark.parametrize("init", STARTS)
+@pytest.mark.parametrize("neighbours", NEIGHBOURS)
+@pytest.mark.parametrize("name", ATTACKS)
+def test_every_attack_makes_valid_neighbours_from_the_seed_alone(threat, name, neighbours, init):
+    attack, model = (
+        resolve_attack(name, valid_range=RANGE),
+        threat(neighbours=neighbours, init=init),
+    )
+    if (name, neighbours, init) in REFUSED:
+        with pytest.raises(SettingError, match=name):
+            arms_of(attack, model)
+        return
+    before = fingerprint(model.view.x, model.view.y, model.view.model.get_weights())
+    arms = arms_of(attack, model)
+    NEIGHBOURING[attack.design](attack, model, arms)
+    for arm in arms:
+        change, start = arm.change, arm.start
+        assert len(set(change.slots) & set(range(len(X)))) == len(change.slots)
+        assert set(change.y) <= set(Y)
+        assert ((change.x >= RANGE[0]) & (change.x <= RANGE[1])).all()
+        assert NEIGHBOURS[neighbours].blanks or not change.absent.any()
+        assert np.isfinite(arm.query.queries).all()
+        assert (start.trainable is not None, start.known) == (init == "crafted", init != "random")
+        assert all(np.isfinite(weight).all() for weight in start.trainable or [])
+
+    def contents(arms):
+        return fingerprint([(vars(arm.change), arm.start, arm.query, arm.pushes) for arm in arms])
+
+    assert contents(arms_of(attack, model)) == contents(arms)
+    assert contents(arms_of(attack, threat(neighbours=neighbours, init=init, seed=1))) != contents(
+        arms
+    )
+    assert fingerprint(model.view.x, model.view.y, model.view.model.get_weights()) == before
+
+
+@pytest.mark.parametrize("name", ATTACKS)
+def test_no_attack_reads_weights_with_access_to_outputs(threat, name):
+    for arm in arms_of(resolve_attack(name), threat(access="outputs")):
+        assert (arm.query.contrast, arm.query.coordinates) == (None, None)
+
+
+@pytest.mark.parametrize("name", ATTACKS)
+def test_every_attack_is_public_and_its_call_makes_it_again(name):
+    attack = resolve_attack(name, valid_range=RANGE, count=5, tune=False)
+    settings = {"attack": name} | {key: plain(value) for key, value in attack.options().items()}
+    assert eval(python_call(settings)) == attack
+
+
+@pytest.fixture
+def corner(tmp_path):
+    (tmp_path / "mine.py").write_text(OUTSIDE)
+    return runpy.run_path(str(tmp_path / "mine.py"))["Corner"]
+
+
+@pytest.mark.slow
+def test_an_attack_from_outside_is_audited_repeated_and_told_apart(quick_audit, corner, tmp_path):
+    result = quick_audit(poison=corner(6.0), output_dir=tmp_path / "out")
+    assert result.epsilon_lower > 0
+    assert [result.settings[key] for key in ("attack", "brightness", "seed")] == ["Corner", 6, 0]
+    loaded = tfaudit.load_result(tmp_path / "out")
+    assert "poison=Corner(brightness=6.0, seed=7)" in repeat.python_call(loaded)
+    assert "Corner(brightness=6.0, seed=7)" in loaded.html()
+    for other, difference in (
+        (corner(), "brightness was 6.0"),
+        (corner(6.0, 8), "poison's digest"),
+    ):
+        with pytest.raises(SettingError, match=difference):
+            quick_audit(poison=other, output_dir=tmp_path / "out")
+    (tmp_path / "mine.py").write_text(OUTSIDE.replace("x[:, 0, 0]", "x[:, 0, 1]"))
+    edited = runpy.run_path(str(tmp_path / "mine.py"))["Corner"]
+    with pytest.raises(SettingError, match="attack's code"):
+        quick_audit(poison=edited(6.0), output_dir=tmp_path / "out")
+
+
+@pytest.mark.slow
+def test_an_attack_from_outside_is_a_flag(corner, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    flags = "run --attack=mine.py:Corner --classes=3,8 --epochs=1 --trials=4 --poison_size=1"
+    run.FLAGS.unparse_flags()
+    run.FLAGS(flags.split())
+    assert run.audit("").settings["attack"] == "Corner"
+
+
+@pytest.mark.parametrize(
+    ("attack", "message"),
+    [
+        ("clip", "must be one of backdoor, clipbkd"),
+        ("missing.py:Mine", "Cannot read missing.py"),
+        ("{}:plan", "has no function plan"),
+        ("{}:Other", "subclass of tfaudit.Attack"),
+        ("{}:Needy", "cannot be made: TypeError"),
+    ],
+)
+def test_what_is_no_attack_is_refused(tmp_path, attack, message):
+    more = "\nclass Other: ...\nclass Needy(Corner):\n    def __init__(self, a): ..."
+    (tmp_path / "mine.py").write_text(OUTSIDE + more)
+    with pytest.raises(SettingError, match=message):
+        resolve_attack(attack.format(tmp_path / "mine.py"))
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda found: found,
+        lambda found: [],
+        lambda found: [found._replace(poison=found.poison[:1])],
+        lambda found: [found._replace(flipped=found.flipped + 3)],
+        lambda found: [found._replace(poison=dataclasses.replace(found.poison, y=-found.poison.y))],
+        lambda found: [found._replace(query=tfaudit.Query(X[0]))],
+    ],
+)
+def test_a_plan_that_is_not_valid_is_refused(threat, spoil):
+    class Spoilt(tfaudit.Backdoor):
+        def plan(self, view, context):
+            return spoil(*super().plan(view, context))
+
+    with pytest.raises(SettingError, match=r"plan must be|A poison needs"):
+        arms_of(Spoilt(), threat())

@@ -1,0 +1,1 @@
+"""The attacks that tfaudit has. The registry finds every file here."""

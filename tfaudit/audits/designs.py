@@ -1,0 +1,137 @@
+"""The designs of experiment. Each turns an attack's plan into arms, and trials into a bound."""
+
+import dataclasses
+import math
+from typing import Protocol
+
+import numpy as np
+
+from tfaudit.attacks.base import Attack, AttackerView, Candidate
+from tfaudit.attacks.canaries import CanarySet
+from tfaudit.audits import paired
+from tfaudit.audits.one_run import audit_one_run
+from tfaudit.audits.results import AuditResult
+from tfaudit.audits.settings import DEFAULT_TRIALS, Settings
+from tfaudit.audits.threat_model import ThreatModel
+from tfaudit.errors import SettingError, require_choice
+from tfaudit.mechanism.neighbours import Change
+from tfaudit.trials.jobs import Arm, Start
+
+_LARGEST_POISON_SHOWN = 200_000
+
+
+class Design(Protocol):
+    """What `Attack.design` names. `sweeps` says whether its results can make up a sweep."""
+
+    sweeps: bool
+
+    def checked(self, attack: Attack, settings: Settings, records: int) -> Settings:
+        """The settings as they apply here. Those that cannot are refused."""
+
+    def models(self, attack: Attack, settings: Settings) -> int:
+        """About how many it trains."""
+
+    def run(self, attack: Attack, threat: ThreatModel, claim: float, began: float) -> AuditResult:
+        """`began` is when the time budget started, on the monotonic clock."""
+
+
+class Paired:
+    """Many models with one poison, and many without."""
+
+    sweeps = True
+
+    def checked(self, attack: Attack, settings: Settings, records: int) -> Settings:
+        sizes = settings.poison_size or [size for size in attack.sizes() if 2 * size <= records]
+        if not sizes or 2 * max(sizes) > records:
+            raise SettingError(f"The poison may be at most half of the {records} records.")
+        return dataclasses.replace(settings, poison_size=sizes)
+
+    def models(self, attack: Attack, settings: Settings) -> int:
+        return 3 * (settings.trials or DEFAULT_TRIALS)
+
+    def run(self, attack: Attack, threat: ThreatModel, claim: float, began: float) -> AuditResult:
+        settings, context = threat.settings, threat.context(threat.plain_start)
+        threat.runner.progress.say(paired.announce(settings, claim))
+        plan = attack.plan(threat.view, context)
+        if not (isinstance(plan, (list, tuple)) and {*map(type, plan)} == {Candidate}):
+            raise SettingError(f"The {attack.name} attack's plan must be a list of Candidates.")
+        candidates: list[Candidate] = list(plan)  # type: ignore[arg-type]
+        for candidate in candidates:
+            _require_valid(candidate, threat.view, context.size)
+        starts = {id(candidate): self._start(candidate, threat) for candidate in candidates}
+
+        def make_arm(name: str, candidate: Candidate, change: Change) -> Arm:
+            return threat.arm(name, starts[id(candidate)], change, candidate.query)
+
+        fit = attack.tune or settings.access == "weights"
+        deadline = began + (settings.time_budget or math.inf)
+        result, winner = paired.PairedAudit(
+            threat.runner, candidates, make_arm, threat.config, settings, claim, fit, deadline
+        ).run()
+        if not threat.may_show:
+            return result.without_poison(1.0 if fit else winner.unit)
+        if (record := winner.poison.x[0]).size > _LARGEST_POISON_SHOWN:
+            return result
+        return dataclasses.replace(result, poison=record.astype(float).round(5).tolist())
+
+    def _start(self, candidate: Candidate, threat: ThreatModel) -> Start:
+        if threat.settings.init != "crafted":
+            return threat.plain_start
+        from tfaudit.attacks.crafted import keep_poison_clipped
+
+        given = threat.config, threat.settings.neighbours, threat.setup.task
+        return Start(trainable=keep_poison_clipped(threat.view, candidate, *given))
+
+
+class OneRun:
+    """One model, or a few, with a random half of many canaries."""
+
+    sweeps = False
+
+    def checked(self, attack: Attack, settings: Settings, records: int) -> Settings:
+        if settings.time_budget or settings.stop_early:
+            raise SettingError("time_budget and stop_early are for paired audits, not for one run.")
+        return settings
+
+    def models(self, attack: Attack, settings: Settings) -> int:
+        return attack.runs
+
+    def run(self, attack: Attack, threat: ThreatModel, claim: float, began: float) -> AuditResult:
+        settings, start = threat.settings, threat.plain_start
+        if settings.init == "crafted":
+            start = Start(trainable=attack.crafted_start(threat.view))
+        canaries = attack.plan(threat.view, threat.context(start))
+        if not isinstance(canaries, CanarySet):
+            raise SettingError(f"The {attack.name} attack's plan must be a CanarySet.")
+        query = canaries.query
+
+        def make_arm(name: str, change: Change, pushes: np.ndarray | None) -> Arm:
+            return dataclasses.replace(threat.arm(name, start, change, query), pushes=pushes)
+
+        return audit_one_run(
+            threat.runner, canaries, make_arm, threat.config, settings, claim, threat.may_show
+        )
+
+
+DESIGNS: dict[str, Design] = {"paired": Paired(), "one run": OneRun()}
+
+
+def design_of(attack: Attack) -> Design:
+    require_choice("An attack's design", attack.design, DESIGNS)
+    return DESIGNS[attack.design]
+
+
+def _require_valid(candidate: Candidate, view: AttackerView, size: int) -> None:
+    """A poison that no trainer can learn would pass any of them."""
+    poison, shape = candidate.poison, view.x.shape[1:]
+    for values, most in (
+        (poison.slots, len(view.x)),
+        (poison.y, len(view.classes)),
+        (candidate.flipped, len(view.classes)),
+    ):
+        if np.shape(values) != (size,) or not np.isin(values, np.arange(most)).all():
+            raise SettingError(
+                f"A poison needs {size} slots in the data, and as many valid labels."
+            )
+    if np.shape(poison.x) != (size, *shape) or np.shape(candidate.query.queries)[1:] != shape:
+        raise SettingError(f"A poison needs {size} records, and queries, each of shape {shape}.")
