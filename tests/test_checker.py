@@ -14,7 +14,7 @@ from tfaudit.checker import check
 from tfaudit.checker.base_adapter import WeightChanges
 from tfaudit.checker.keras_adapter import KerasAdapter
 from tfaudit.checker.probes.base import Checker
-from tfaudit.mechanism.samplers.base import SAMPLERS
+from tfaudit.mechanism.samplers.base import sampler_named
 
 FAULTS = {
     # fault: (what the first finding must say, whether it leaks)
@@ -56,7 +56,7 @@ FAULTS = {
 
 
 def check_through(adapter, sampling="poisson", alpha=1e-6, seed=0):
-    return check.run_probes(Checker(adapter, SAMPLERS[sampling], seed), alpha)
+    return check.run_probes(Checker(adapter, sampler_named(sampling), seed), alpha)
 
 
 def check_here(trainer, sampling="poisson"):
@@ -68,6 +68,7 @@ def check_here(trainer, sampling="poisson"):
 
 
 @pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.slow
 def test_a_fault_gives_one_finding_that_names_it(fault):
     cause, leak = FAULTS[fault]
     check = check_here(faulty.with_fault(fault))
@@ -80,6 +81,7 @@ def test_a_fault_gives_one_finding_that_names_it(fault):
 
 @pytest.mark.parametrize("sampling", ["poisson", "shuffle"])
 @pytest.mark.parametrize("trainer", [faulty.plain, faulty.own_fit])
+@pytest.mark.slow
 def test_correct_trainers_pass_and_a_refusal_is_not_run(trainer, sampling):
     check = check_here(trainer, sampling)
     assert check.findings == []
@@ -102,10 +104,12 @@ def test_a_seed_baked_into_a_kept_graph_is_an_error_and_no_accusation():
     gc.collect()
 
 
+@pytest.mark.slow
 def test_an_extra_epoch_is_named_first():
     assert "number of steps" in check_here(faulty.with_fault("extra epoch")).findings[0].cause
 
 
+@pytest.mark.slow
 def test_false_alarms_stay_within_alpha():
     """A simulated correct trainer, so that hundreds of checks take seconds."""
 
@@ -130,6 +134,7 @@ def test_false_alarms_stay_within_alpha():
     assert sum(bool(check.findings) for check in checks) <= stats.binom.ppf(0.5, 200, 0.2)
 
 
+@pytest.mark.slow
 def test_it_is_one_line_in_a_test_and_saves_a_report(tmp_path):
     outcome = tfaudit.check_trainer(
         faulty.with_fault("shuffles"), sampling="shuffle", output_dir=tmp_path
@@ -139,12 +144,14 @@ def test_it_is_one_line_in_a_test_and_saves_a_report(tmp_path):
     assert tfaudit.load_result(tmp_path) == outcome
 
 
+@pytest.mark.slow
 def test_a_failed_check_logs_the_findings_that_pytest_would_cut_short(caplog):
     outcome = tfaudit.check_trainer(faulty.with_fault("no clipping"))
     assert not outcome
     assert str(outcome) in caplog.text
 
 
+@pytest.mark.slow
 def test_a_trainer_that_refuses_everything_is_an_error_and_one_that_refuses_much_is_no_pass():
     def broken(model, loss, x, y, config):
         raise KeyError("momentum")

@@ -17,6 +17,8 @@ from tfaudit.trials.backends import user
 from tfaudit.trials.backends.blanks import masked_loss
 from tfaudit.trials.pools import local
 
+pytestmark = pytest.mark.slow
+
 SEEN = {
     "dp_model": {"shared layers", "batch normalization"},
     "keras_optimizer": {"overflow", "batch normalization"},

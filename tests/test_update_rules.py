@@ -190,11 +190,13 @@ def test_noise_that_ignores_its_setting_is_not_taken_for_an_optimizer(settings, 
     ],
     ids=["Adam", "warm-up"],
 )
+@pytest.mark.slow
 def test_our_own_optimizer_is_never_accused(optimizer):
     check = check_here(functools.partial(faulty.own_fit, optimizer=optimizer))
     assert (check.verdict, leaks(check)) == ("inconclusive", [])
 
 
+@pytest.mark.slow
 def test_weight_decay_is_not_taken_for_an_unclipped_regularizer():
     def decayed(model, loss, x, y, config):
         for variable in model.trainable_variables:
@@ -213,6 +215,7 @@ class OwnStep(keras.Model):
 
 
 @pytest.mark.parametrize("wrap", [lambda model: model, lambda m: OwnStep(m.input, m.output)])
+@pytest.mark.slow
 def test_code_that_leaves_the_mean_to_compile_divides_by_the_batch_size(wrap):
     def not_private(model, loss, x, y, config):
         assert len(x) == config.batch_size and x.ndim == 2, "Only what the first probes need."
