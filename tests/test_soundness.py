@@ -9,7 +9,7 @@ from scipy import special, stats
 
 import tfaudit
 from tfaudit.attacks.base import Candidate
-from tfaudit.audits import paired, repeats
+from tfaudit.audits import planning, repeats
 from tfaudit.audits.paired import PairedAudit
 from tfaudit.audits.settings import Settings
 from tfaudit.bounds import curves, lower
@@ -46,7 +46,7 @@ class Simulation:
     def run(self, jobs):
         for job in jobs:
             self.seen += [(*job.entropy, trial) for trial in job.trials]
-            poisons = int((job.arm.change.y >= 0).sum())
+            poisons = int((~job.arm.change.absent).sum())
             # Three features of pure noise give the fitted score something to overfit.
             found = [
                 Observation(np.array([[self.mechanism(r, poisons)]]), 0, None, r.normal(size=3))
@@ -136,7 +136,7 @@ class Copies:
 
     def run(self, jobs):
         for job, worker in zip(jobs, self.workers, strict=False):
-            poisons, found = int((job.arm.change.y >= 0).sum()), []
+            poisons, found = int((~job.arm.change.absent).sum()), []
             for rng in job.rngs():
                 seed = self.noise(worker, next(self.calls[worker]), rng.integers(2**62))
                 value = self.mechanism(np.random.default_rng([self.salt, seed]), poisons)
@@ -171,22 +171,22 @@ def limits_hold(seeds):
 
 
 def threshold_chosen_on_counted_trials(monkeypatch):
-    kept_test = PairedAudit._kept_test
+    kept = PairedAudit._kept
 
-    def peeking(self):
-        test = kept_test(self)
+    def peeking(self, choice):
+        test = kept(self, choice)
         sides = self._scores(test, self.settings.trials)[:2]
         cuts = np.concatenate(sides)
         hits = [(side > cuts[:, None]).sum(1) for side in sides]
         rates = lower.Counts(hits[0], len(sides[0]), hits[1], len(sides[1]), ALPHA).rates()
         return test._replace(threshold=cuts[lower.epsilon_from_rates(rates, 1e-5, 1).argmax()])
 
-    monkeypatch.setattr(PairedAudit, "_kept_test", peeking)
+    monkeypatch.setattr(PairedAudit, "_kept", peeking)
 
 
 def doubled_alpha(monkeypatch):
-    plan = paired.plan_looks
-    monkeypatch.setattr(paired, "plan_looks", lambda n, alpha, **how: plan(n, 2 * alpha, **how))
+    plan = planning.plan_looks
+    monkeypatch.setattr(planning, "plan_looks", lambda n, alpha, **how: plan(n, 2 * alpha, **how))
 
 
 def repeats_counted(monkeypatch):

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import special
 
+from tfaudit.bounds.curves import gaussian_shift
 from tfaudit.bounds.looks import Look
 from tfaudit.bounds.lower import Counts, Rates, epsilon_from_rates
 
@@ -20,6 +21,10 @@ class Sample(NamedTuple):
     size: int
     with_poison: np.ndarray
     without: np.ndarray
+
+    @property
+    def sides(self) -> tuple[np.ndarray, np.ndarray]:
+        return self.with_poison, self.without
 
 
 class Scorer(NamedTuple):
@@ -35,12 +40,35 @@ class Scorer(NamedTuple):
         return np.where(np.isnan(scores) | np.isnan(features).any(1), self.broken, scores)
 
 
-def fit_scorer(samples: Sequence[Sample], fit: bool) -> Scorer:
+class Choice(NamedTuple):
+    """Everything that calibration chose. `curve_threshold` serves the curve-based figures."""
+
+    candidate: int
+    size: int
+    scorer: Scorer
+    threshold: float
+    curve_threshold: float
+
+
+def choose(
+    candidate: int, samples: Sequence[Sample], fit: bool, look: Look, delta: float
+) -> Choice:
+    """The test that promises most at this look, from one candidate's samples in order of size."""
+    scorer = _fit_scorer(samples, fit)
+    sample = _best_size(samples, scorer, look, delta)
+    with_, without = scorer(sample.with_poison), scorer(sample.without)
+    epsilon = functools.partial(epsilon_from_rates, delta=delta, group_size=sample.size)
+    _, threshold = _best_threshold(with_, without, look, epsilon)
+    _, curve_threshold = _best_threshold(with_, without, look, gaussian_shift)
+    return Choice(candidate, sample.size, scorer, threshold, curve_threshold)
+
+
+def _fit_scorer(samples: Sequence[Sample], fit: bool) -> Scorer:
     """Fisher's discriminant, or without `fit` the first feature: the attack's own score.
 
     All sizes share it, so that large poisons, whose effect is plain, show small ones where to look.
     """
-    sides = [[side[np.isfinite(side).all(1)] for side in sample[1:]] for sample in samples]
+    sides = [[side[np.isfinite(side).all(1)] for side in sample.sides] for sample in samples]
     weights = np.eye(1, samples[0].without.shape[1])[0]
     usable = [
         (s.size, a, b) for s, (a, b) in zip(samples, sides, strict=True) if min(len(a), len(b)) > 1
@@ -54,19 +82,21 @@ def fit_scorer(samples: Sequence[Sample], fit: bool) -> Scorer:
         fitted = np.linalg.solve(correlation + ridge, shift / scale) / scale
         if fitted.any():
             weights = fitted / (np.linalg.norm(fitted * scale))
-    broken = [sum(np.isnan(sample[side]).any(1).sum() for sample in samples) for side in (1, 2)]
+    broken = np.sum([[np.isnan(side).any(1).sum() for side in s.sides] for s in samples], axis=0)
     return Scorer(weights, np.inf if broken[0] >= broken[1] else -np.inf)
 
 
-def separation(scores_with: np.ndarray, scores_without: np.ndarray) -> float:
-    """How many deviations lie between the sides."""
-    finite = np.concatenate([scores_with, scores_without, [0]])
+def separation(sample: Sample, fit: bool) -> float:
+    """How many deviations lie between the sides' scores."""
+    scorer = _fit_scorer([sample], fit)
+    sides = [scorer(side) for side in sample.sides]
+    finite = np.concatenate([*sides, [0]])
     finite = finite[np.isfinite(finite)]
-    a, b = (np.clip(s, finite.min() - 1, finite.max() + 1) for s in (scores_with, scores_without))
+    a, b = (np.clip(s, finite.min() - 1, finite.max() + 1) for s in sides)
     return float((a.mean() - b.mean()) / (np.sqrt((a.var() + b.var()) / 2) + 1e-12))
 
 
-def best_size(samples: Sequence[Sample], scorer: Scorer, look: Look, delta: float) -> Sample:
+def _best_size(samples: Sequence[Sample], scorer: Scorer, look: Look, delta: float) -> Sample:
     """The sample, of those in order of size, that promises the highest bound.
 
     A small poison's effect is measured far less well than a large one's, and luck must not pick
@@ -83,12 +113,12 @@ def best_size(samples: Sequence[Sample], scorer: Scorer, look: Look, delta: floa
             excess = 0 if per_record is None else effect - per_record * sample.size
             luck, per_record = np.clip(excess, 0, 3 * error) + error, effect / sample.size
         figure = functools.partial(epsilon_from_rates, delta=delta, group_size=sample.size)
-        promises.append(best_threshold(with_ - luck, without, look, figure)[0])
+        promises.append(_best_threshold(with_ - luck, without, look, figure)[0])
     # Where no size promises anything, the largest has the best chance.
     return samples[-1 - int(np.argmax(promises))]
 
 
-def best_threshold(
+def _best_threshold(
     scores_with: np.ndarray,
     scores_without: np.ndarray,
     look: Look,

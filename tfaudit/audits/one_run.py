@@ -6,6 +6,7 @@ import numpy as np
 from scipy import special, stats
 
 from tfaudit.attacks.canaries import CanarySet
+from tfaudit.audits.evidence import CoinGuesses
 from tfaudit.audits.results import AuditResult
 from tfaudit.audits.settings import Settings
 from tfaudit.bounds import one_run
@@ -41,10 +42,8 @@ def audit_one_run(
     runner.progress.say(f"With {total:,} canaries, a perfect attack would prove ε ≥ {ceiling:.2f}.")
     runner.progress.expect(canaries.runs)
 
-    coins = (
-        np.random.default_rng([settings.seed, *b"coins"]).random((canaries.runs, canaries.size))
-        < 0.5
-    )
+    rng = np.random.default_rng([settings.seed, *b"coins"])
+    coins = rng.random((canaries.runs, canaries.size)) < 0.5
     requests = [
         Request(
             make_arm(f"run/{run}", *canaries.include(thrown)),
@@ -65,34 +64,25 @@ def audit_one_run(
             correct, settings.alpha, settings.delta, canaries.own_noise
         )
     epsilon, guesses = _bound(canaries, correct, settings)
-    sides = scores[included], scores[~included]
-    if not may_show:
-        ranks = _normal_ranks(scores)
-        sides = np.sort(ranks[included]), np.sort(ranks[~included])
+    sides = [scores[included], scores[~included]]
+    if not may_show:  # A score is one record's loss, or one weight: keep only their order.
+        ranks = special.ndtri(stats.rankdata(scores, nan_policy="omit") / (len(scores) + 1))
+        sides = [np.sort(ranks[included]), np.sort(ranks[~included])]
+    with_, without = (side[:: len(side) // _SCORES_KEPT + 1].tolist() for side in sides)
     return AuditResult(
-        kind="one run",
         epsilon_lower=epsilon,
         epsilon_upper=accounting.epsilon_upper_bound(config, settings.delta, settings.neighbours),
         epsilon_ceiling=ceiling,
         claimed_epsilon=claim,
-        evidence={
-            "canaries": guesses.canaries,
-            "guesses": guesses.made,
-            "correct": guesses.correct,
-            "at_ceiling": epsilon >= ceiling > 0,
-            "broken_models": int(np.isnan(table).any(1).sum()),
-        },
+        evidence=CoinGuesses(
+            canaries=guesses.canaries,
+            guesses=guesses.made,
+            correct=guesses.correct,
+            at_ceiling=epsilon >= ceiling > 0,
+            broken_models=int(np.isnan(table).any(1).sum()),
+        ),
         curve_based=curve_based,
-        scores_with=_thinned(sides[0]),
-        scores_without=_thinned(sides[1]),
+        scores_with=with_,
+        scores_without=without,
         accuracy=float(table[:, -1].mean()),
     )
-
-
-def _normal_ranks(scores: np.ndarray) -> np.ndarray:
-    """Only their order, on a normal scale. A score is one record's loss, or one weight."""
-    return special.ndtri(stats.rankdata(scores, nan_policy="omit") / (len(scores) + 1))
-
-
-def _thinned(scores: np.ndarray) -> list[float]:
-    return scores[:: len(scores) // _SCORES_KEPT + 1].tolist()

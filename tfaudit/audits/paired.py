@@ -3,16 +3,17 @@
 import dataclasses
 import functools
 import math
-import time
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
 
 import numpy as np
 
 from tfaudit.attacks.base import Candidate
 from tfaudit.audits import calibration, repeats
+from tfaudit.audits.calibration import Choice
+from tfaudit.audits.evidence import PairedHits
+from tfaudit.audits.planning import Planner
 from tfaudit.audits.results import AuditResult
-from tfaudit.audits.settings import DEFAULT_TRIALS, MAX_TRIALS, Settings
+from tfaudit.audits.settings import DEFAULT_TRIALS, Settings
 from tfaudit.bounds import curves, lower
 from tfaudit.bounds.looks import Look, plan_looks, trials_to_refute
 from tfaudit.errors import SettingError
@@ -26,32 +27,19 @@ _TIMING_TRIALS = 4
 _TUNING_SHARE = 4  # Candidates are compared on this fraction of the calibration trials.
 
 
-class Test(NamedTuple):
-    """Everything that calibration chose."""
-
-    candidate: int
-    size: int
-    scorer: calibration.Scorer
-    threshold: float
-    curve_threshold: float
-
-
 def announce(settings: Settings, claim: float) -> str:
     """What the audit can show at best, said before it starts."""
     size, trials = settings.poison_size[0], settings.trials or DEFAULT_TRIALS
     may_stop = settings.stop_early or settings.time_budget is not None
-    ceiling = plan_looks(trials, settings.alpha, may_stop=may_stop)[-1].ceiling(
-        settings.delta, size
-    )
+    last = plan_looks(trials, settings.alpha, may_stop=may_stop)[-1]
+    ceiling = last.ceiling(settings.delta, size)
     text = f"With {trials:,} trials a side, a perfect attack would prove ε ≥ {ceiling:.2f}."
     if len(settings.poison_size) > 1:
         text = f"{text[:-1]} at poison size {size}, and less at a larger one."
     if settings.time_budget and not settings.trials:
         text = f"As many trials as fit in {settings.time_budget:g} s will run."
-    needed = (
-        None if math.isinf(claim) else trials_to_refute(claim, settings.alpha, settings.delta, size)
-    )
-    if needed is None:
+    needed = math.isfinite(claim) and trials_to_refute(claim, settings.alpha, settings.delta, size)
+    if not needed:
         return f"{text} No number of trials can refute the claim ε = {claim:.3g}."
     return f"{text} Refuting the claim ε = {claim:.3g} takes at least {needed:,}."
 
@@ -76,15 +64,16 @@ class PairedAudit:
     deadline: float = math.inf
 
     def run(self) -> tuple[AuditResult, Candidate]:
+        planner = Planner(self.runner, self.settings, self.deadline)
         try:
-            test = self._kept_test()
-            looks = self._count(test)
+            choice = self._kept(self._calibrate(planner))
+            looks = self._count(choice, planner)
         except OutOfTimeError:
             raise SettingError(
                 f"time_budget ran out after {self.runner.models_used} models, before any could be "
                 "counted. Allow more time."
             ) from None
-        return self._findings(test, looks), self.candidates[test.candidate]
+        return self._result(choice, looks), self.candidates[choice.candidate]
 
     def _requests(self, phase: str, index: int, size: int, count: int) -> list[Request]:
         candidate, neighbours = self.candidates[index], self.settings.neighbours
@@ -110,19 +99,18 @@ class PairedAudit:
             for at, (_, size) in enumerate(pairs)
         ]
 
-    def _kept_test(self) -> Test:
+    def _kept(self, choice: Choice) -> Choice:
         """Once trials are counted, the choices stand: choosing again would be a second look."""
-        test = self._calibrate()
-        if kept := self.runner.store.sealed_note("test"):
-            index, size, (weights, broken), *thresholds = kept
-            return Test(index, size, calibration.Scorer(np.array(weights), broken), *thresholds)
-        scorer = test.scorer.weights.tolist(), test.scorer.broken
-        self.runner.store.set_sealed_note("test", [*test[:2], scorer, *test[3:]])
-        return test
+        if not (kept := self.runner.store.sealed_note("test")):
+            scorer = choice.scorer.weights.tolist(), choice.scorer.broken
+            kept = choice.candidate, choice.size, scorer, choice.threshold, choice.curve_threshold
+            self.runner.store.set_sealed_note("test", kept)
+        candidate, size, (weights, broken), *thresholds = kept
+        return Choice(candidate, size, calibration.Scorer(np.array(weights), broken), *thresholds)
 
-    def _calibrate(self) -> Test:
+    def _calibrate(self, planner: Planner) -> Choice:
         settings, sizes = self.settings, self.settings.poison_size
-        look, count = self._calibration_plan()
+        look, count = planner.calibration(lambda: self._samples([(0, sizes[0])], _TIMING_TRIALS))
         tuning = max(count // _TUNING_SHARE, min(count, 8)) if len(self.candidates) > 1 else 0
         arms = 2 * len(sizes) if settings.neighbours.flips else len(sizes) + 1
         models = 2 * tuning * (len(self.candidates) - 1) + arms * count
@@ -133,75 +121,21 @@ class PairedAudit:
         index = 0
         if tuning:  # At a larger size, where few trials tell candidates apart.
             pairs = [(at, sizes[len(sizes) // 2]) for at in range(len(self.candidates))]
-            merits = []
-            for sample in self._samples(pairs, tuning):
-                scorer = calibration.fit_scorer([sample], self.fit)
-                merits.append(
-                    calibration.separation(scorer(sample.with_poison), scorer(sample.without))
-                )
+            merits = [calibration.separation(s, self.fit) for s in self._samples(pairs, tuning)]
             index = int(np.argmax(merits))
-
         samples = self._samples([(index, size) for size in sizes], count)
-        scorer = calibration.fit_scorer(samples, self.fit)
-        size, *sides = calibration.best_size(samples, scorer, look, settings.delta)
-        epsilon = functools.partial(lower.epsilon_from_rates, delta=settings.delta, group_size=size)
-        threshold, curve_threshold = (
-            calibration.best_threshold(scorer(sides[0]), scorer(sides[1]), look, figure)[1]
-            for figure in (epsilon, curves.gaussian_shift)
-        )
-        return Test(index, size, scorer, threshold, curve_threshold)
+        return calibration.choose(index, samples, self.fit, look, settings.delta)
 
-    def _calibration_plan(self) -> tuple[Look, int]:
-        """The look that choices aim at, and the trials for them. Kept, so they never change."""
-        settings = self.settings
-        if not (plan := self.runner.store.note("calibration")):
-            trials = settings.trials or DEFAULT_TRIALS
-            if settings.time_budget is not None:
-                self._samples([(0, settings.poison_size[0])], _TIMING_TRIALS)
-                trials = self._affordable(share=0.7)
-            usual = min(max(trials // 10, 40), 250) * (2 if len(settings.poison_size) == 1 else 1)
-            plan = [trials, settings.calibration_trials or max(min(usual, trials), 4)]
-            self.runner.store.set_note("calibration", plan)
-        return Look(plan[0], settings.alpha), plan[1]
-
-    def _affordable(self, share: float) -> int:
-        """Trials a side that fit in this share of the time left, at the pace so far."""
-        pace = self.runner.store.note("seconds") / self.runner.store.trial_count()
-        fitting = int(share * (self.deadline - time.monotonic()) / max(pace, 1e-9) / 2)
-        return max(min(fitting, self.settings.trials or MAX_TRIALS), 1)
-
-    def _plan(self, taken: list[Look]) -> list[Look]:
-        """The looks of this request for trials. Kept, so that resuming it costs no α."""
-        settings, timed = self.settings, self.settings.time_budget is not None
-        asked = settings.trials if timed else settings.trials or DEFAULT_TRIALS
-        request = repr((asked, settings.time_budget, settings.stop_early))
-        # A plan of which no look was taken has spent nothing.
-        kept = self.runner.store.note("plans", {}).items()
-        plans = {key: plan for key, plan in kept if key == request or Look(*plan[0]) in taken}
-        if request not in plans:
-            trials = asked if asked and not timed else self._affordable(share=0.9)
-            may_stop = timed or settings.stop_early
-            plans[request] = plan_looks(
-                trials, settings.alpha, may_stop=may_stop, earlier_requests=len(plans)
-            )
-        self.runner.store.set_note("plans", plans)
-        plan = [Look(*look) for look in plans[request]]
-        if request != next(iter(plans)):
-            self.runner.progress.say(
-                f"These trials were looked at before, so this look gets α = {plan[-1].alpha:.2g}."
-            )
-        return plan
-
-    def _count(self, test: Test) -> list[Look]:
+    def _count(self, choice: Choice, planner: Planner) -> list[Look]:
         """Runs the counted trials. Returns the looks taken, those of earlier runs included."""
         settings, store = self.settings, self.runner.store
         taken = [Look(*look) for look in store.note("looks", [])]
-        plan = self._plan(taken)
+        plan = planner.looks(taken)
         self.runner.progress.expect(self.runner.models_used + 2 * plan[-1].trials)
 
         for look in plan:
             try:
-                self._scores(test, look.trials)
+                self._scores(choice, look.trials)
             except OutOfTimeError:
                 if look is plan[0]:
                     raise
@@ -210,55 +144,55 @@ class PairedAudit:
                 taken.append(look)
                 store.set_note("looks", taken)
             if settings.stop_early:
-                counts, _ = self._hits(test, look)
-                if counts.epsilon(settings.delta, test.size) > self.claim:
+                counts, _ = self._hits(choice, look)
+                if counts.epsilon(settings.delta, choice.size) > self.claim:
                     break
         return sorted(look for look in taken if look.trials <= plan[-1].trials)
 
-    def _scores(self, test: Test, trials: int) -> tuple[np.ndarray, np.ndarray, float]:
+    def _scores(self, choice: Choice, trials: int) -> tuple[np.ndarray, np.ndarray, float]:
         """The scores with and without the poison, and the mean accuracy."""
-        requests = self._requests("counted", test.candidate, test.size, trials)
+        requests = self._requests("counted", choice.candidate, choice.size, trials)
         with_, without = self.runner.observe(requests, self.deadline)
         accuracy = float(np.mean([with_[:, -1], without[:, -1]]))
-        return test.scorer(with_[:, :-1]), test.scorer(without[:, :-1]), accuracy
+        return choice.scorer(with_[:, :-1]), choice.scorer(without[:, :-1]), accuracy
 
-    def _hits(self, test: Test, look: Look) -> tuple[lower.Counts, lower.Counts]:
-        """The counts at the test's two thresholds. Trials that repeat each other count once."""
-        scores, arms = self._scores(test, look.trials)[:2], self.runner.trials_so_far()
-        requests = self._requests("counted", test.candidate, test.size, look.trials)
+    def _hits(self, choice: Choice, look: Look) -> tuple[lower.Counts, lower.Counts]:
+        """The counts at the two thresholds. Trials that repeat each other count once."""
+        with_, without, _ = self._scores(choice, look.trials)
+        arms = self.runner.trials_so_far()
+        requests = self._requests("counted", choice.candidate, choice.size, look.trials)
         sides = [arms.pop(request.arm.name)[: look.trials] for request in requests]
         earlier = [trial for trials in arms.values() for trial in trials]
         counted = repeats.independent(sides, earlier, self.runner.workers)
-        count = functools.partial(lower.count_independent_hits, scores, counted, alpha=look.alpha)
-        return count(test.threshold), count(test.curve_threshold)
+        count = functools.partial(lower.count_independent_hits, (with_, without), counted)
+        return count(choice.threshold, look.alpha), count(choice.curve_threshold, look.alpha)
 
-    def _findings(self, test: Test, looks: list[Look]) -> AuditResult:
+    def _result(self, choice: Choice, looks: list[Look]) -> AuditResult:
         delta, neighbours = self.settings.delta, self.settings.neighbours
-        with_, without, accuracy = self._scores(test, looks[-1].trials)
-        counts, curve_counts = zip(*(self._hits(test, look) for look in looks), strict=True)
-        best, last = max(reversed(counts), key=lambda c: c.epsilon(delta, test.size)), counts[-1]
+        with_, without, accuracy = self._scores(choice, looks[-1].trials)
+        counts, curve_counts = zip(*(self._hits(choice, look) for look in looks), strict=True)
+        best, last = max(reversed(counts), key=lambda c: c.epsilon(delta, choice.size)), counts[-1]
         rates = max((c.rates() for c in curve_counts), key=curves.gaussian_shift)
-        noise = curves.noise_at_most(self.config, neighbours, test.size, rates)
+        noise = curves.noise_at_most(self.config, neighbours, choice.size, rates)
         epsilon_curve = 0.0
         if math.isfinite(noise):
             run = dataclasses.replace(self.config, noise_multiplier=noise)
             epsilon_curve = accounting.epsilon_upper_bound(run, delta, neighbours)
         return AuditResult(
-            kind="paired",
-            epsilon_lower=best.epsilon(delta, test.size),
+            epsilon_lower=best.epsilon(delta, choice.size),
             epsilon_upper=accounting.epsilon_upper_bound(self.config, delta, neighbours),
-            epsilon_ceiling=max(c.perfect().epsilon(delta, test.size) for c in counts),
+            epsilon_ceiling=max(c.perfect().epsilon(delta, choice.size) for c in counts),
             claimed_epsilon=self.claim,
-            evidence={
+            evidence=PairedHits(
                 **best._asdict(),
-                "poison_size": test.size,
-                "threshold": test.threshold,
-                "at_ceiling": best == best.perfect(),
-                "broken_models": int(np.isinf([with_, without]).sum()),
-                "repeated_models": 2 * looks[-1].trials - last.trials_with - last.trials_without,
-                "looks": [look._asdict() for look in counts],
-                "poison": self.candidates[test.candidate].about,
-            },
+                poison_size=choice.size,
+                threshold=choice.threshold,
+                at_ceiling=best == best.perfect(),
+                broken_models=int(np.isinf([with_, without]).sum()),
+                repeated_models=2 * looks[-1].trials - last.trials_with - last.trials_without,
+                looks=list(counts),
+                poison=self.candidates[choice.candidate].about,
+            ),
             curve_based={"epsilon_claimed_curve": epsilon_curve, "noise_multiplier_at_most": noise},
             scores_with=with_.tolist(),
             scores_without=without.tolist(),
@@ -282,5 +216,5 @@ def _features(candidate: Candidate, fit: bool, seen: Observation) -> np.ndarray:
         features = from_outputs(seen.logits)
         if seen.start_logits is not None:
             features -= from_outputs(seen.start_logits)
-    changes: Any = [] if seen.weight_changes is None else seen.weight_changes
+    changes = () if seen.weight_changes is None else seen.weight_changes
     return np.array([*features, *changes, seen.accuracy])

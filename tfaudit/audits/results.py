@@ -3,10 +3,13 @@
 import dataclasses
 import importlib.metadata
 import platform
-from typing import Any
+from collections.abc import Mapping
+from typing import TypedDict, cast
 
-VIOLATION = "violation"
-NO_VIOLATION = "no violation found"
+import numpy as np
+
+from tfaudit.audits import verdicts
+from tfaudit.audits.evidence import Evidence, PairedHits
 
 _LIBRARIES = ("tfaudit", "tensorflow", "keras", "numpy", "scipy", "dp-accounting")
 
@@ -30,12 +33,24 @@ def unsupported_claim(claim: float, promised: float, noise_multiplier: float) ->
     )
 
 
+class StatedSettings(TypedDict, total=False):
+    """The types of those of a result's settings that are computed with."""
+
+    alpha: float
+    delta: float
+    neighbours: str
+    sampling: str
+    noise_multiplier: float
+    learning_rate: float
+    poison_size: list[int] | None
+    init: str
+
+
 @dataclasses.dataclass(frozen=True, repr=False)
-class AuditResult:
+class AuditResult(verdicts.Judged):
     """The figures of one audit, and what they rest on.
 
     Attributes:
-        kind: "paired", "one run" or "scores".
         epsilon_lower: wrong with probability at most α, whatever the trainer does.
         epsilon_upper: the accountant's ε for the same neighbours and sampler; may be inf.
         epsilon_ceiling: what a perfect attack would have proven with these trials and poison size.
@@ -50,20 +65,19 @@ class AuditResult:
         training_seconds: wall-clock time, without compiling.
     """
 
-    kind: str
     epsilon_lower: float
     epsilon_upper: float
     epsilon_ceiling: float
     claimed_epsilon: float
-    evidence: dict[str, Any]
-    curve_based: dict[str, Any]
+    evidence: Evidence
+    curve_based: dict[str, float]
     scores_with: list[float]
     scores_without: list[float]
     accuracy: float | None = None
-    poison: list[Any] | None = None
+    poison: list[object] | None = None
     models_trained: int = 0
     training_seconds: float = 0.0
-    settings: dict[str, Any] = dataclasses.field(default_factory=dict)
+    settings: Mapping[str, object] = dataclasses.field(default_factory=dict)
     versions: dict[str, str] = dataclasses.field(default_factory=versions)
     command: str = ""
     holds_records: bool = False
@@ -71,15 +85,27 @@ class AuditResult:
     compiled_with: dict[str, str] = dataclasses.field(default_factory=dict)
 
     @property
+    def kind(self) -> str:
+        return self.evidence.kind
+
+    @property
+    def stated(self) -> StatedSettings:
+        return cast(StatedSettings, self.settings)
+
+    @property
+    def scores(self) -> tuple[np.ndarray, np.ndarray]:
+        return np.asarray(self.scores_with, float), np.asarray(self.scores_without, float)
+
+    @property
     def verdict(self) -> str:
-        return VIOLATION if self.epsilon_lower > self.claimed_epsilon else NO_VIOLATION
+        return verdicts.of_audit(self.epsilon_lower, self.claimed_epsilon)
 
     def without_poison(self, unit: float) -> "AuditResult":
         """With no word of the poison's label or norm, even in the size of the scores."""
-        threshold = self.evidence["threshold"] / unit
+        hits = cast(PairedHits, self.evidence)
         return dataclasses.replace(
             self,
-            evidence=self.evidence | {"poison": {}, "threshold": threshold},
+            evidence=dataclasses.replace(hits, poison={}, threshold=hits.threshold / unit),
             scores_with=[score / unit for score in self.scores_with],
             scores_without=[score / unit for score in self.scores_without],
         )

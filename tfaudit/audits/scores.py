@@ -5,6 +5,7 @@ import math
 import numpy as np
 from numpy.typing import ArrayLike
 
+from tfaudit.audits.evidence import Hits
 from tfaudit.audits.results import AuditResult
 from tfaudit.bounds import lower
 from tfaudit.errors import require_number
@@ -32,20 +33,19 @@ def audit_scores(
         used = float(thresholds[lower.epsilon_from_rates(rates, delta, group_size).argmax()])
     counts = lower.count_hits(with_, without, used, alpha)
     return AuditResult(
-        kind="scores",
         epsilon_lower=epsilon,
         epsilon_upper=math.inf,
         epsilon_ceiling=lower.epsilon_lower_bound(
             *perfect, alpha, delta, group_size, None if threshold is None else 0.5
         ),
         claimed_epsilon=math.inf if claimed_epsilon is None else claimed_epsilon,
-        evidence={
+        evidence=Hits(
             **counts._asdict(),
-            "poison_size": group_size,
-            "threshold": used,
-            "at_ceiling": counts == counts.perfect(),
-            "broken_models": int(np.isnan(with_).sum() + np.isnan(without).sum()),
-        },
+            poison_size=group_size,
+            threshold=used,
+            at_ceiling=counts == counts.perfect(),
+            broken_models=int(np.isnan(with_).sum() + np.isnan(without).sum()),
+        ),
         curve_based={},
         scores_with=with_.tolist(),
         scores_without=without.tolist(),

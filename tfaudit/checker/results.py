@@ -1,12 +1,10 @@
 """What a check found."""
 
 import dataclasses
-from typing import Any
+from collections.abc import Mapping
 
-from tfaudit.audits.results import NO_VIOLATION, VIOLATION, versions
-
-INCONCLUSIVE = "inconclusive"
-_ESSENTIAL = ("clipping", "sampler", "noise scale")
+from tfaudit.audits import verdicts
+from tfaudit.audits.results import versions
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,13 +35,15 @@ class Measurement:
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class Check:
+class Check(verdicts.Judged):
+    """A measurement for each probe, and a finding for each that showed a fault."""
+
+    kind = "check"
     measurements: list[Measurement]
     findings: list[Finding]
-    settings: dict[str, Any] = dataclasses.field(default_factory=dict)
+    settings: Mapping[str, object] = dataclasses.field(default_factory=dict)
     versions: dict[str, str] = dataclasses.field(default_factory=versions)
     command: str = ""
-    kind: str = "check"
 
     @property
     def not_run(self) -> list[str]:
@@ -51,23 +51,16 @@ class Check:
 
     @property
     def verdict(self) -> str:
-        if any(finding.leak for finding in self.findings):
-            return VIOLATION
-        essential = [m.probe for m in self.measurements if m.essential or m.probe in _ESSENTIAL]
-        return INCONCLUSIVE if set(essential) & set(self.not_run) else NO_VIOLATION
+        missed = any(line.essential and line.status == "not run" for line in self.measurements)
+        return verdicts.of_check(any(finding.leak for finding in self.findings), not missed)
 
     @property
     def reason(self) -> str:
         """Why an inconclusive check is so: the first probe that did not run holds up the others."""
-        if self.verdict != INCONCLUSIVE:
+        if self.verdict != verdicts.INCONCLUSIVE:
             return ""
         first = next(line for line in self.measurements if line.status == "not run")
         return f"the {first.probe} probe did not run, since {first.measured}"
 
-    @property
-    def passed(self) -> bool:
-        """Nothing was found, and the clipping, the sampler and the noise were all measured."""
-        return self.verdict == NO_VIOLATION and not self.findings
-
-    def __bool__(self) -> bool:
-        return self.passed
+    def _has_findings(self) -> bool:
+        return bool(self.findings)

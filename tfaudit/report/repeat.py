@@ -1,9 +1,9 @@
-"""The Python call that repeats an audit or a check."""
+"""The Python call that repeats an audit or a sweep."""
 
-from typing import Any
+from collections.abc import Mapping
 
 from tfaudit.attacks import registry
-from tfaudit.report.text import audits_in, starts_in
+from tfaudit.audits.results import AuditResult
 
 _RUN_KEYWORDS = "l2_norm_clip noise_multiplier batch_size epochs learning_rate sampling"
 _AUDIT_KEYWORDS = (
@@ -12,29 +12,20 @@ _AUDIT_KEYWORDS = (
 )
 
 
-def python_call(report: Any) -> str:
-    settings = audits_in(report)[0].settings
+def keywords(settings: Mapping[str, object], *names: str) -> str:
+    return ", ".join(f"{n}={settings[n]!r}" for n in names if settings.get(n) is not None)
 
-    def keywords(*names: str, of: dict[str, Any] = settings) -> str:
-        return ", ".join(f"{name}={of[name]!r}" for name in names if of.get(name) is not None)
 
-    if report.kind == "check":
-        return f"tfaudit.check_trainer({settings['trainer']}, {keywords('sampling', 'alpha')})"
-    if report.kind == "scores":
-        return f"tfaudit.audit_scores(scores_with, scores_without, {keywords(*settings)})"
-    runs = dict.fromkeys(
-        f"tfaudit.DPConfig({keywords(*_RUN_KEYWORDS.split(), of=audit.settings)})"
-        for audit in audits_in(report)
-    )
-    configs = ", ".join(runs)
-    audit = keywords(*_AUDIT_KEYWORDS.split()) + (
-        f", trainer={settings['trainer']}" if settings["trainer"] else ""
-    )
-    model = "build_model" if settings["model"] else "None"
-    if report.kind == "sweep":
-        call, start = f"sweep({model}, x, y, [{configs}]", f", inits={starts_in(report)}"
-    else:
-        call, start = f"audit({model}, x, y, {configs}", f", {keywords('init')}"
-    call += start if settings["model"] else ""
-    poison = registry.python_call(settings)
-    return f"tfaudit.{call}, poison={poison}, {audit})"
+def python_call(*audits: AuditResult, sweep: bool = False) -> str:
+    settings, inits = audits[0].settings, dict.fromkeys(a.settings["init"] for a in audits)
+    runs = (f"tfaudit.DPConfig({keywords(a.settings, *_RUN_KEYWORDS.split())})" for a in audits)
+    configs = ", ".join(dict.fromkeys(runs))
+    arguments = [
+        "build_model, x, y" if settings["model"] else "None, x, y",
+        f"[{configs}]" if sweep else configs,
+        settings["model"] and (f"inits={list(inits)}" if sweep else keywords(settings, "init")),
+        f"poison={registry.python_call(settings)}",
+        keywords(settings, *_AUDIT_KEYWORDS.split()),
+        settings["trainer"] and f"trainer={settings['trainer']}",
+    ]
+    return f"tfaudit.{'sweep' if sweep else 'audit'}({', '.join(str(a) for a in arguments if a)})"

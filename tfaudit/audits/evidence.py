@@ -1,0 +1,176 @@
+"""The counts behind a lower bound: one class for each kind of audit, with its own words."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from tfaudit.bounds.lower import Counts, count_hits
+
+Stored = dict[str, Any]  # An object of result.json, as it was parsed.
+EVIDENCE: dict[str, type["Evidence"]] = {}
+
+
+class Evidence(Mapping[str, object]):
+    """A frozen dataclass that also reads as the mapping in result.json. `kind` registers it.
+
+    Attributes:
+        title: what a report calls such an audit.
+        planted: what the data holds or lacks, and `scored`, what there is one score for.
+        at_ceiling: whether the test never erred.
+        broken_models: those that ended in NaN.
+        repeated_models: those left out for repeating others. None where nobody looked.
+    """
+
+    kind: ClassVar[str]
+    title: ClassVar[str]
+    planted: ClassVar[str] = "poison"
+    scored: ClassVar[str] = "models"
+    at_ceiling: bool = False
+    broken_models: int = 0
+    repeated_models: int | None = None
+    poison_size: int = 1
+    threshold: float | None = None
+
+    def __init_subclass__(cls) -> None:
+        if "kind" in vars(cls):
+            EVIDENCE[cls.kind] = cls
+
+    @classmethod
+    def from_stored(cls, stored: Stored) -> Self:
+        return cls(**stored)
+
+    def to_stored(self) -> Stored:
+        return vars(self)
+
+    def __getitem__(self, key: str) -> object:
+        return self.to_stored()[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.to_stored())
+
+    def __len__(self) -> int:
+        return len(self.to_stored())
+
+    @property
+    def independent(self) -> bool:
+        """Whether the scores are, so that a confidence band may be drawn from them."""
+        return False
+
+    def sentence(self) -> str:
+        raise NotImplementedError
+
+    def cautions(self) -> Iterator[str]:
+        if self.at_ceiling:
+            yield "The test never erred, so the bound is at its ceiling:"
+            yield "more trials would prove more."
+        if self.broken_models:
+            yield f"{self.broken_models} models ended in NaN. They count as evidence."
+        if self.repeated_models:
+            yield f"{self.repeated_models:,} more models repeated others bit for bit,"
+            yield "and were not counted. Trials seem to share their randomness:"
+            yield "draw it from config.seed, or from the system."
+
+    def difference(self, poison_sizes: Sequence[int]) -> str:
+        """What one data set has, in audits with these sizes."""
+        sizes = sorted(set(poison_sizes))
+        return " or ".join(map(str, sizes)) + " poison record" + "s" * (sizes[-1] > 1)
+
+    def ceiling_size(self, sizes_tried: Sequence[int] | None) -> int | None:
+        """The poison size that the ceiling is for, where the audit chose one."""
+        return None
+
+    def about_poison(self) -> str:
+        return ""
+
+    def growth(self, scores_with: np.ndarray, scores_without: np.ndarray) -> list[Counts]:
+        """The counts after more and more trials, if those give a bound."""
+        return []
+
+    def epsilon_sharing_alpha(self, audits: int, delta: float) -> float:
+        """The lower bound, were its α shared among this many audits."""
+        raise NotImplementedError
+
+
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class Hits(Evidence):
+    """How many models scored above a threshold, with the poison and without it."""
+
+    kind, title = "scores", "audit of scores"
+    hits_with: int
+    trials_with: int
+    hits_without: int
+    trials_without: int
+    alpha: float
+    poison_size: int
+    threshold: float
+    at_ceiling: bool
+    broken_models: int
+
+    @property
+    def independent(self) -> bool:
+        return not self.repeated_models
+
+    def sentence(self) -> str:
+        return (
+            f"The test flagged {self.hits_with:,} of {self.trials_with:,} models trained with "
+            f"the poison, and {self.hits_without:,} of {self.trials_without:,} without it."
+        )
+
+
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class PairedHits(Hits):
+    """The hits at the best of a paired audit's `looks`, and what may be said of its `poison`."""
+
+    kind, title = "paired", "paired audit"
+    repeated_models: int | None = None
+    looks: list[Counts]
+    poison: Mapping[str, object]
+
+    @classmethod
+    def from_stored(cls, stored: Stored) -> Self:
+        return super().from_stored(stored | {"looks": [Counts(**c) for c in stored["looks"]]})
+
+    def to_stored(self) -> Stored:
+        return vars(self) | {"looks": [look._asdict() for look in self.looks]}
+
+    def ceiling_size(self, sizes_tried: Sequence[int] | None) -> int:
+        # 0.2.0, which did not look for repeats, gave the ceiling of the smallest size.
+        return sizes_tried[0] if sizes_tried and self.repeated_models is None else self.poison_size
+
+    def about_poison(self) -> str:
+        return "".join(f" {k.replace('_', ' ').capitalize()}: {v}." for k, v in self.poison.items())
+
+    def growth(self, scores_with: np.ndarray, scores_without: np.ndarray) -> list[Counts]:
+        most = min(len(scores_with), len(scores_without))
+        return [
+            count_hits(scores_with[:n], scores_without[:n], self.threshold, self.alpha)
+            for n in np.unique(np.linspace(1, most, 60).astype(int))
+            if self.independent
+        ]
+
+    def epsilon_sharing_alpha(self, audits: int, delta: float) -> float:
+        shared = (look._replace(alpha=look.alpha / audits) for look in self.looks)
+        return max(look.epsilon(delta, self.poison_size) for look in shared)
+
+
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class CoinGuesses(Evidence):
+    """How well the canaries' coins were guessed. Their scores come from the same few models."""
+
+    kind, title, planted, scored = "one run", "one-run audit", "canary", "canaries"
+    canaries: int
+    guesses: int
+    correct: int
+    at_ceiling: bool
+    broken_models: int
+
+    def sentence(self) -> str:
+        return (
+            f"A fair coin included each of {self.canaries:,} canaries. The test guessed on "
+            f"{self.guesses:,} of them, and was right on {self.correct:,}."
+        )
+
+    def difference(self, poison_sizes: Sequence[int]) -> str:
+        return "a canary"
