@@ -81,6 +81,7 @@ def audit(pool, seed, claim, store=None, fit=True, **settings):
 
 
 @pytest.mark.parametrize("name", MECHANISMS)
+@pytest.mark.slow
 def test_the_bound_exceeds_the_truth_in_at_most_alpha_of_repeats(name):
     mechanism, truth = MECHANISMS[name]
     bounds = np.array(
@@ -91,6 +92,7 @@ def test_the_bound_exceeds_the_truth_in_at_most_alpha_of_repeats(name):
 
 
 @pytest.mark.parametrize("name", ["no signal", "randomised response"])
+@pytest.mark.slow
 def test_stopping_early_and_asking_for_more_are_paid_for(name):
     mechanism, truth = MECHANISMS[name]
     accused = []
@@ -194,6 +196,7 @@ def repeats_counted(monkeypatch):
 
 
 @pytest.mark.parametrize("seeds", ["its own", "copied into each worker"])
+@pytest.mark.slow
 def test_the_real_procedure_keeps_its_confidence_limits(seeds):
     assert limits_hold(seeds)
 
@@ -206,6 +209,7 @@ def test_the_real_procedure_keeps_its_confidence_limits(seeds):
         (repeats_counted, "copied into each worker"),
     ],
 )
+@pytest.mark.slow
 def test_an_unsound_variant_fails_the_same_check(monkeypatch, fault, seeds):
     fault(monkeypatch)
     assert not limits_hold(seeds)
@@ -236,6 +240,7 @@ def test_a_deterministic_or_discrete_trainer_is_caught_on_all_its_trials(mechani
         assert (result.verdict, result.evidence["repeated_models"]) == ("violation", 0)
 
 
+@pytest.mark.slow
 def test_a_real_trainer_that_repeats_itself_is_named(digits):
     calls = []
 

@@ -128,22 +128,19 @@ class AuditReport(AuditResult, Report):
             yield Figure("The poison", caption, partial(plots.poison, record))
 
     def _allowed(self, rates_without: np.ndarray) -> np.ndarray | None:
-        """The highest hit rates that the claim allows."""
-        if self.claimed_epsilon == self.epsilon_upper:
-            return self._accountants_curve(rates_without)
-        claim = np.array([min(self.claimed_epsilon, 500)]), np.array([self.stated["delta"]])
-        return curves.hit_rate_under(*claim, self.evidence.poison_size, rates_without)
-
-    def _accountants_curve(self, rates_without: np.ndarray) -> np.ndarray | None:
-        run: Stored = {
-            f.name: self.settings[f.name]
-            for f in dataclasses.fields(DPConfig)
-            if f.name in self.settings
-        }
-        neighbours, size = neighbours_named(self.stated["neighbours"]), self.evidence.poison_size
+        """The highest hit rates that the claim allows: the stated one, or the accountant's."""
+        size = self.evidence.poison_size
+        if self.claimed_epsilon != self.epsilon_upper:
+            claim = np.array([min(self.claimed_epsilon, 500)]), np.array([self.stated["delta"]])
+            return curves.hit_rate_under(*claim, size, rates_without)
+        if not self._promise():
+            return None
+        run: Stored = {k: v for k, v in self.settings.items() if k in DPConfig.__dataclass_fields__}
+        neighbours = neighbours_named(self.stated["neighbours"])
         return curves.allowed_hit_rate(DPConfig(**run), neighbours, size, rates_without)
 
     def _promise(self) -> str:
+        """What the upper bound means. Empty where there is none."""
         record = neighbours_named(self.stated["neighbours"]).record
         batches = sampler_named(self.stated["sampling"]).adjective
         return f"what the accountant promises for {record} and {batches} batches"
@@ -160,9 +157,6 @@ class AuditReport(AuditResult, Report):
 
 class ScoresReport(AuditReport):
     """An audit of scores from elsewhere, which knows nothing of the training."""
-
-    def _accountants_curve(self, rates_without: np.ndarray) -> None:
-        return None
 
     def _promise(self) -> str:
         return ""
