@@ -6,7 +6,7 @@ import logging
 import sys
 import time
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Unpack
+from typing import Any, TypeVar, Unpack
 
 from numpy.typing import ArrayLike
 
@@ -38,6 +38,8 @@ from tfaudit.trials import folders
 from tfaudit.trials.pools import placement
 from tfaudit.trials.runner import Progress
 from tfaudit.trials.store import holds_open_audit
+
+_Report = TypeVar("_Report", Result, Sweep, Outcome)
 
 
 def audit(
@@ -161,7 +163,7 @@ def _run(
     return results
 
 
-def _saved(report: Any, folder: Folder) -> Any:
+def _saved(report: _Report, folder: Folder) -> _Report:
     if folder:
         report.save(folder)
     return report

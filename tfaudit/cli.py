@@ -1,6 +1,5 @@
 """What the commands share: flags in, one clear line on an error, and the exit status."""
 
-import contextlib
 import dataclasses
 import importlib
 import io
@@ -9,14 +8,14 @@ import os
 import shlex
 import signal
 import sys
-import tempfile
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import NoReturn, get_args, get_origin
 
 from absl import flags
 
 from tfaudit.errors import SettingError, TfauditError
+from tfaudit.trials.pools import placement
 
 EXIT_STATUS = {"no violation found": 0, "violation": 3}
 _KINDS = {list: "list", bool: "boolean", int: "integer", float: "float", str: "string"}
@@ -93,36 +92,18 @@ def _help(module: str, about: str | None, values: flags.FlagValues) -> str:
 
 def import_tensorflow_quietly() -> None:
     """With Keras on it, whichever backend is set, and leaving GPU memory for the workers."""
-    from tfaudit.trials.pools import placement
-
     placement.share_gpu_memory()
-    # Its native libraries print before any log level applies, so catch the stream itself.
-    with _captured_stderr(), _tensorflow_backend():
-        importlib.import_module("tensorflow").config.list_physical_devices()
-        importlib.import_module("keras")
-
-
-@contextlib.contextmanager
-def _tensorflow_backend() -> Iterator[None]:
-    """Keras reads it once. A trainer that takes arrays inherits the user's own choice."""
-    chosen = os.environ.get("KERAS_BACKEND")
+    chosen, stderr = os.environ.get("KERAS_BACKEND"), os.dup(2)
     os.environ["KERAS_BACKEND"] = "tensorflow"
     try:
-        yield
+        # Its native libraries print before any log level applies, so silence the stream itself.
+        with open(os.devnull, "wb") as sink:
+            os.dup2(sink.fileno(), 2)
+        importlib.import_module("tensorflow").config.list_physical_devices()
+        importlib.import_module("keras")
     finally:
-        if chosen is None:
-            del os.environ["KERAS_BACKEND"]
-        else:
+        os.dup2(stderr, 2)
+        os.close(stderr)
+        del os.environ["KERAS_BACKEND"]
+        if chosen is not None:  # Keras has read it. A trainer that takes arrays gets the user's.
             os.environ["KERAS_BACKEND"] = chosen
-
-
-@contextlib.contextmanager
-def _captured_stderr() -> Iterator[None]:
-    saved = os.dup(2)
-    with tempfile.TemporaryFile() as sink:
-        os.dup2(sink.fileno(), 2)
-        try:
-            yield
-        finally:
-            os.dup2(saved, 2)
-            os.close(saved)

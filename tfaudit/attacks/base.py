@@ -180,7 +180,7 @@ class Attack:
 
     def options(self) -> dict[str, object]:
         """The arguments that make this attack again. A result's `settings` show them."""
-        return {key: vars(self)[key] for key in self.defaults() if key in vars(self)}
+        return {key: getattr(self, key) for key in self.defaults() if hasattr(self, key)}
 
     @classmethod
     def defaults(cls) -> dict[str, object]:

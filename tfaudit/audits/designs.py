@@ -123,15 +123,9 @@ def design_of(attack: Attack) -> Design:
 
 def _require_valid(candidate: Candidate, view: AttackerView, size: int) -> None:
     """A poison that no trainer can learn would pass any of them."""
-    poison, shape = candidate.poison, view.x.shape[1:]
-    for values, most in (
-        (poison.slots, len(view.x)),
-        (poison.y, len(view.classes)),
-        (candidate.flipped, len(view.classes)),
-    ):
-        if np.shape(values) != (size,) or not np.isin(values, np.arange(most)).all():
-            raise SettingError(
-                f"A poison needs {size} slots in the data, and as many valid labels."
-            )
+    poison, shape, classes = candidate.poison, view.x.shape[1:], len(view.classes)
+    numbers = (poison.slots, len(view.x)), (poison.y, classes), (candidate.flipped, classes)
+    if not all(np.shape(n) == (size,) and np.isin(n, np.arange(end)).all() for n, end in numbers):
+        raise SettingError(f"A poison needs {size} slots in the data, and as many valid labels.")
     if np.shape(poison.x) != (size, *shape) or np.shape(candidate.query.queries)[1:] != shape:
         raise SettingError(f"A poison needs {size} records, and queries, each of shape {shape}.")

@@ -96,7 +96,8 @@ class Session:
     def _digests(self) -> dict[str, Part]:
         """Their names are stored, and older folders lack some."""
         common, state, file = self._common, self._setup.keras_state, reuse.model_file(self._builder)
-        own_attack = [] if registry.is_built_in(self._attack) else [vars(self._attack)]
+        attack = self._attack
+        own_attack = [] if registry.is_built_in(attack) else [vars(attack) | attack.options()]
         public = {
             "Keras's setup": state and " ".join(map(str, state.settings)),
             "the model's digest": fingerprint(self._builder, self._as_built),

@@ -42,7 +42,7 @@ class Training:
 
     epochs: int = setting(DPConfig.epochs, "Passes over the data.")
     batch_size: int | None = setting(
-        None, f"As expected. By default {DPConfig.batch_size}, and at most a quarter of the data."
+        None, f"Expected size. By default {DPConfig.batch_size}, or a quarter of small data."
     )
     learning_rate: float = setting(DPConfig.learning_rate, "The rate of plain SGD.")
     l2_norm_clip: Numbers = setting(DPConfig.l2_norm_clip, "The bound on each example's gradient.")
