@@ -89,6 +89,7 @@ def test_correct_trainers_pass_and_a_refusal_is_not_run(trainer, sampling):
     assert check.not_run == ["batch normalization"]
 
 
+@pytest.mark.slow
 def test_a_seed_baked_into_a_kept_graph_is_an_error_and_no_accusation():
     draw = tf.function(lambda: tf.random.normal(()), autograph=False)
 

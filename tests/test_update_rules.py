@@ -229,6 +229,7 @@ def test_code_that_leaves_the_mean_to_compile_divides_by_the_batch_size(wrap):
     assert "no clipping" in check.findings[0].cause
 
 
+@pytest.mark.slow
 def test_a_trainer_with_a_loss_of_its_own_is_told_and_not_accused():
     def train(model, loss, x, y, config):
         own = functools.partial(keras.losses.sparse_categorical_crossentropy, from_logits=True)
