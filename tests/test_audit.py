@@ -26,6 +26,7 @@ def net(*last, hidden=None):
     return build
 
 
+@pytest.mark.slow
 def test_the_same_seed_gives_the_same_result_and_another_seed_another(quick_audit):
     first, again, other = (quick_audit("fnn", init="known", seed=seed) for seed in (1, 1, 2))
     assert (first.scores_with, first.epsilon_lower) == (again.scores_with, again.epsilon_lower)
@@ -34,6 +35,7 @@ def test_the_same_seed_gives_the_same_result_and_another_seed_another(quick_audi
     assert first.verdict == "no violation found"
 
 
+@pytest.mark.slow
 def test_without_noise_the_bound_is_the_ceiling_and_a_claim_is_violated(quick_audit):
     result = quick_audit(noise=0, sampling="shuffle", poison_size=1, claimed_epsilon=1.0)
     perfect = tfaudit.epsilon_lower_bound(np.ones(30), np.zeros(30), threshold=0.5)
@@ -42,6 +44,7 @@ def test_without_noise_the_bound_is_the_ceiling_and_a_claim_is_violated(quick_au
     assert "at its ceiling" in " ".join(str(result).split())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "settings"),
     [
@@ -68,6 +71,7 @@ def test_each_kind_of_audit_finds_something_and_no_more_than_is_there(quick_audi
     assert result.accuracy > 0.45
 
 
+@pytest.mark.slow
 def test_a_crafted_start_gives_the_signal_of_an_ideal_poison(quick_audit):
     options = {
         "init": "crafted",
@@ -83,6 +87,7 @@ def test_a_crafted_start_gives_the_signal_of_an_ideal_poison(quick_audit):
     ) == pytest.approx(ideal, rel=0.12)
 
 
+@pytest.mark.slow
 def test_a_poison_and_a_score_of_ones_own(quick_audit):
     record = np.zeros((8, 8, 1))
     record[0, 0] = 5
@@ -93,6 +98,7 @@ def test_a_poison_and_a_score_of_ones_own(quick_audit):
         quick_audit(poison=tfaudit.Poison(record, 1, score=lambda logits: logits))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("neighbours", ["add", "flip"])
 def test_gradient_canaries_come_close_to_the_claim_in_one_run(digits, neighbours):
     config = tfaudit.calibrate_noise(
@@ -118,6 +124,7 @@ def test_gradient_canaries_come_close_to_the_claim_in_one_run(digits, neighbours
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("neighbours", ["add", "replace", "flip"])
 def test_input_canaries_find_a_leak_in_one_run(neighbours):
     rng = np.random.default_rng(0)
@@ -135,6 +142,7 @@ def test_input_canaries_find_a_leak_in_one_run(neighbours):
     assert result.verdict == "violation"
 
 
+@pytest.mark.slow
 def test_membership_sees_an_overfitted_model_and_not_a_private_one():
     rng = np.random.default_rng(0)
     x, y, build = (
@@ -152,6 +160,7 @@ def test_membership_sees_an_overfitted_model_and_not_a_private_one():
     assert results[0].evidence["guesses"] == 10 * 100
 
 
+@pytest.mark.slow
 def test_labels_may_be_strings_one_hot_or_have_gaps_and_data_a_dataset(digits):
     build, config = tfaudit.model_builder("lr", (8, 8, 1), 2), tfaudit.DPConfig(1.0, 1.0, 50, 1)
     forms = [
@@ -167,6 +176,7 @@ def test_labels_may_be_strings_one_hot_or_have_gaps_and_data_a_dataset(digits):
     assert scores == scores[:1] * 5
 
 
+@pytest.mark.slow
 def test_an_audit_leaves_layers_that_the_caller_holds_as_they_were(quick_audit):
     model = net(2)()
     before = model.get_weights()
@@ -174,6 +184,7 @@ def test_an_audit_leaves_layers_that_the_caller_holds_as_they_were(quick_audit):
     np.testing.assert_array_equal(model.get_weights()[0], before[0])
 
 
+@pytest.mark.slow
 def test_a_time_budget_counts_what_fits_and_pays_for_its_looks(quick_audit):
     result = quick_audit(trials=80, time_budget=600)
     assert [look["trials_with"] for look in result.evidence["looks"]] == [20, 40, 60, 80]
@@ -189,6 +200,7 @@ def test_a_time_budget_alone_announces_no_number_of_trials():
     assert said.startswith("As many trials as fit in 90 s")
 
 
+@pytest.mark.slow
 def test_a_sweep_equals_its_single_audits_and_loads_again(digits, quick_audit, tmp_path):
     configs = [tfaudit.DPConfig(1.0, noise, 50, 3) for noise in (0.5, 0)]
     options = {"trials": 30, "calibration_trials": 10, "poison_size": 2, "output_dir": tmp_path}

@@ -52,6 +52,7 @@ def keras_is_left_as_it_was():
             del keras.saving.get_custom_objects()[name]
 
 
+@pytest.mark.slow
 def test_workers_audit_a_saved_private_model_with_custom_layers_as_this_process_does(tmp_path):
     script = f"""
         import keras, numpy as np, tfaudit
@@ -80,6 +81,7 @@ def test_workers_audit_a_saved_private_model_with_custom_layers_as_this_process_
     subprocess.run([sys.executable, "script.py"], cwd=tmp_path, check=True)
 
 
+@pytest.mark.slow
 def test_a_trainer_gets_the_global_policy_in_every_trial_and_scalar_weights():
     def build():
         normalization = layers.Normalization()
@@ -135,6 +137,7 @@ def test_a_trainer_whose_file_sets_another_policy_is_refused(tmp_path):
         UserTrials(setup)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [

@@ -57,6 +57,7 @@ def outcome(folder):
     ]
 
 
+@pytest.mark.slow
 def test_killed_at_random_moments_it_resumes_to_the_undisturbed_result(tmp_path):
     (tmp_path / "slow.py").write_text(SLOW_TRAINER)
     calls, rng = tmp_path / "calls", np.random.default_rng(0)
@@ -89,6 +90,7 @@ def test_killed_at_random_moments_it_resumes_to_the_undisturbed_result(tmp_path)
     assert outcome(tmp_path / "rough") == outcome(tmp_path / "calm")
 
 
+@pytest.mark.slow
 def test_a_full_disk_is_named_and_loses_nothing(quick_audit, tmp_path):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (45_000, limits[1]))
@@ -105,6 +107,7 @@ def test_a_full_disk_is_named_and_loses_nothing(quick_audit, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_a_folder_with_another_audit_is_refused_with_the_difference(digits, tmp_path):
     def audit(
         x=digits.x,
@@ -167,6 +170,7 @@ def test_a_newer_format_is_refused(tmp_path):
         tfaudit.load_result(tmp_path)
 
 
+@pytest.mark.slow
 def test_a_ray_run_that_loses_a_node_gives_the_local_result(tmp_path):
     pytest.importorskip("ray", reason="The ray extra is not installed.")
     # In a process of its own, since Ray reads its settings on import.

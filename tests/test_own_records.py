@@ -10,6 +10,8 @@ import tfaudit
 from tfaudit.audits import session
 from tfaudit.trials.runner import TrialRunner
 
+pytestmark = pytest.mark.slow
+
 FEATURES = 30
 X = np.random.default_rng(1).normal(size=(20, FEATURES)).astype("float32")
 NAMES = np.array(["healthy", "rare disease"])[np.arange(20) % 2]

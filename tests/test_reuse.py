@@ -59,6 +59,7 @@ def files_in(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir() if path.is_file()}
 
 
+@pytest.mark.slow
 def test_a_trainer_that_lost_its_noise_does_not_get_its_old_pass(audit, tmp_path, capsys):
     assert audit()
     before = files_in(tmp_path / "out")
@@ -69,6 +70,7 @@ def test_a_trainer_that_lost_its_noise_does_not_get_its_old_pass(audit, tmp_path
     assert "earlier-1" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_finished_audit_is_reused_on_request_and_that_is_said(audit, tmp_path, capsys):
     first, again = audit(), audit(reuse=True, progress=True)
     assert "reused" not in str(first)
@@ -82,6 +84,7 @@ def test_a_finished_audit_is_reused_on_request_and_that_is_said(audit, tmp_path,
     assert audit(reuse=True, trials=40).models_reused == 73
 
 
+@pytest.mark.slow
 def test_an_interrupted_audit_goes_on_only_with_the_same_code(audit, tmp_path):
     whole = audit()
     interrupt(tmp_path / "out")
@@ -93,6 +96,7 @@ def test_an_interrupted_audit_goes_on_only_with_the_same_code(audit, tmp_path):
     assert not audit(noise=0, reuse=False)
 
 
+@pytest.mark.slow
 def test_code_with_randomness_of_its_own_goes_on_only_if_it_was_interrupted(
     audit, tmp_path, capsys
 ):
@@ -103,6 +107,7 @@ def test_code_with_randomness_of_its_own_goes_on_only_if_it_was_interrupted(
     assert not audit(noise=0, randomness="fresh")
 
 
+@pytest.mark.slow
 def test_a_refusal_tells_how_to_go_on_where_the_same_epsilon_now_gives_other_noise(
     tmp_path, monkeypatch
 ):
@@ -136,6 +141,7 @@ def network(activation):
     return model
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("part", ["builder", "score"])
 def test_a_builder_and_a_score_are_users_code_too(digits, tmp_path, part):
     flags = argparse.Namespace(activation="relu", scale=1)
@@ -158,6 +164,7 @@ def test_a_builder_and_a_score_are_users_code_too(digits, tmp_path, part):
     assert sweep().models_reused == second.models_trained
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("frozen", [False, True])
 def test_a_file_saved_again_with_another_activation_is_noticed(quick_audit, tmp_path, frozen):
     path = tmp_path / "net.keras"
@@ -229,6 +236,7 @@ def small_sweep(build, x, y, noises, folder, **settings):
     return tfaudit.sweep(build, x, y, configs, poison=tfaudit.ClipBKD(tune=False), **settings)
 
 
+@pytest.mark.slow
 def test_a_sweep_that_was_interrupted_while_training_anew_goes_on(digits, tmp_path):
     def build():
         return tfaudit.model_builder("lr", (8, 8, 1), 2)()
@@ -240,6 +248,7 @@ def test_a_sweep_that_was_interrupted_while_training_anew_goes_on(digits, tmp_pa
     assert not small_sweep(build, digits, None, [1], tmp_path).results[0].models_reused
 
 
+@pytest.mark.slow
 def test_a_sweep_says_what_varied_and_that_an_earlier_one_left_records(digits, tmp_path):
     data = tfaudit.model_builder("lr", (8, 8, 1), 2), digits.x, digits.y
     assert "pass it on" not in str(small_sweep(*data, [1], tmp_path))
@@ -250,6 +259,7 @@ def test_a_sweep_says_what_varied_and_that_an_earlier_one_left_records(digits, t
     assert "clip  epochs  start" in words
 
 
+@pytest.mark.slow
 def test_trials_of_another_dtype_policy_are_not_reused(quick_audit, tmp_path):
     quick_audit(output_dir=tmp_path)
     keras.config.set_dtype_policy("mixed_bfloat16")

@@ -40,6 +40,7 @@ def observed(monkeypatch):
     return seen
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("init", ["known", "random"])
 def test_a_random_start_is_withheld(quick_audit, observed, init):
     """A start this large drowns the poison, unless the attack can take it away again."""
@@ -52,6 +53,7 @@ def test_a_random_start_is_withheld(quick_audit, observed, init):
     assert (result.epsilon_lower > 0) == (init == "known")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("access", ["weights", "outputs"])
 @pytest.mark.parametrize(
     "poison", [tfaudit.ClipBKD(), tfaudit.Backdoor(), tfaudit.Poison(np.ones((8, 8, 1)), 0)]
@@ -66,6 +68,7 @@ def test_gradient_canaries_do_not_get_round_that(quick_audit):
         quick_audit(access="outputs", poison=tfaudit.GradientCanaries())
 
 
+@pytest.mark.slow
 def test_the_ceiling_is_that_of_the_poison_size_that_ran(quick_audit):
     result = quick_audit(noise=3, poison_size=(1, 8), claimed_epsilon=1.5)
     assert result.evidence["poison_size"] == 8
@@ -74,6 +77,7 @@ def test_the_ceiling_is_that_of_the_poison_size_that_ran(quick_audit):
     assert "could not have refuted it" in words(result)
 
 
+@pytest.mark.slow
 def test_a_claim_that_the_noise_does_not_support_is_said(quick_audit, capsys):
     result = quick_audit(claimed_epsilon=0.3, progress=True, **FEW)
     for said in (capsys.readouterr().err, words(result), result.html()):
@@ -81,6 +85,7 @@ def test_a_claim_that_the_noise_does_not_support_is_said(quick_audit, capsys):
     assert "too small" not in words(quick_audit(claimed_epsilon=100, **FEW))
 
 
+@pytest.mark.slow
 def test_the_noise_follows_the_claim_and_an_array_trainer_is_described(command, tmp_path):
     done = command("run", ARRAYS, *FLAGS, "--claimed_epsilon=0.3", "--trials=200")
     result = tfaudit.load_result(tmp_path / "out")
@@ -91,6 +96,7 @@ def test_the_noise_follows_the_claim_and_an_array_trainer_is_described(command, 
     assert python_call(result).startswith("tfaudit.audit(None, x, y")
 
 
+@pytest.mark.slow
 def test_noise_that_is_given_stays_and_names_may_be_any_bytes(command, tmp_path, digits):
     data, trainer, folder = map(os.fsdecode, (b"d\xe9.npz", b"t\xe9.py", b"o\xe9"))
     np.savez(tmp_path / data, x=digits.x, y=digits.y)
@@ -123,6 +129,7 @@ def compiled_model(optimizer, loss):
     return model
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("saved", [False, True])
 def test_an_optimizer_and_a_loss_that_are_not_used_are_said(quick_audit, tmp_path, capsys, saved):
     compiled_model("adam", "hinge").save(tmp_path / "net.keras")
@@ -133,6 +140,7 @@ def test_an_optimizer_and_a_loss_that_are_not_used_are_said(quick_audit, tmp_pat
         assert "and hinge, but is audited with plain SGD at rate 0.15 and cross-entropy" in said
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("saved", [False, True])
 def test_so_is_the_optimizer_of_a_private_model(quick_audit, tmp_path, saved):
     def build():

@@ -29,6 +29,7 @@ def no_worker_is_left():
     ]
 
 
+@pytest.mark.slow
 def test_a_trainer_that_takes_arrays_is_audited_repeatably_and_may_print(digits):
     def chatty(x, y, config):
         print("epoch 1\n" * 10_000)
@@ -91,6 +92,7 @@ def sleeps_forever(x, y, config):
     time.sleep(1000)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("trainer", "message"),
     [
@@ -111,6 +113,7 @@ def test_a_failing_trainer_gives_a_clear_error(digits, trainer, message):
         audit_arrays(digits, trainer, trial_timeout=2)
 
 
+@pytest.mark.slow
 def test_a_crash_keeps_the_finished_trials_and_drops_none(digits, tmp_path):
     calls, broken = tmp_path / "calls", tmp_path / "broken"
     broken.touch()
@@ -140,6 +143,7 @@ def test_a_crash_keeps_the_finished_trials_and_drops_none(digits, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_200_keras_trials_start_fresh_with_flat_memory(digits, tmp_path):
     log = tmp_path / "log"
 
@@ -195,6 +199,7 @@ def test_200_keras_trials_start_fresh_with_flat_memory(digits, tmp_path):
     assert memory[-1] - memory[20] < 100e6
 
 
+@pytest.mark.slow
 def test_a_worker_that_grows_is_replaced():
     def setup():
         hoard = []
