@@ -14,7 +14,7 @@ from tfaudit.bounds import lower
 from tfaudit.checker.results import Finding, Measurement
 from tfaudit.report.check import CheckReport
 from tfaudit.report.repeat import python_call
-from tfaudit.report.results import presented
+from tfaudit.report.results import report_of
 from tfaudit.report.sweep import SweepReport
 
 PASSED = "no violation found"
@@ -196,7 +196,7 @@ def test_the_report_never_asks_for_a_results_kind():
         )
     }
     assert asking == {
-        *(("results.py", name) for name in ("presented", "load_result", "require_free_folder")),
+        *(("results.py", name) for name in ("report_of", "load_result", "require_free_folder")),
         *(("base.py", name) for name in ("as_dict", "_strict")),
         ("audit.py", "from_stored"),
     }
@@ -215,7 +215,7 @@ def test_a_new_kind_of_audit_is_one_class(quick_audit, tmp_path, monkeypatch):
         def sentence(self):
             return f"The capital grew to {self.capital}."
 
-    result = presented(dataclasses.replace(quick_audit(), evidence=Bets(31.5)))
+    result = report_of(dataclasses.replace(quick_audit(), evidence=Bets(31.5)))
     result.save(tmp_path)
     loaded = tfaudit.load_result(tmp_path)
     assert (loaded.kind, loaded.evidence.capital, loaded.evidence) == (

@@ -13,7 +13,7 @@ from test_checker import check_here, check_through
 
 import tfaudit
 from tfaudit.checker.base_adapter import WeightChanges
-from tfaudit.report.results import presented
+from tfaudit.report.results import report_of
 
 SGD, SCHEDULES = keras.optimizers.SGD, keras.optimizers.schedules
 
@@ -286,7 +286,7 @@ def test_other_clipping_is_no_leak_if_the_noise_is_scaled_to_it(fault, settings,
         rates(lambda *_: 1), fault, alter=lambda c: dataclasses.replace(c, **settings(c))
     )
     assert check.verdict == verdict
-    assert str(presented(check)).lower().startswith(verdict)
+    assert str(report_of(check)).lower().startswith(verdict)
 
 
 @pytest.mark.parametrize(

@@ -25,21 +25,17 @@ from tfaudit.data.loading import to_records
 from tfaudit.data.records import Records, did_you_mean
 from tfaudit.errors import SettingError
 from tfaudit.mechanism.config import DPConfig
+from tfaudit.report.audit import AuditReport
+from tfaudit.report.check import CheckReport
 from tfaudit.report.progress import Bar
-from tfaudit.report.results import (
-    Outcome,
-    Result,
-    Sweep,
-    presented,
-    presented_sweep,
-    require_free_folder,
-)
+from tfaudit.report.results import report_of, require_free_folder
+from tfaudit.report.sweep import SweepReport
 from tfaudit.trials import folders
 from tfaudit.trials.pools import placement
 from tfaudit.trials.runner import Progress
 from tfaudit.trials.store import holds_open_audit
 
-_Report = TypeVar("_Report", Result, Sweep, Outcome)
+_Report = TypeVar("_Report", AuditReport, SweepReport, CheckReport)
 
 
 def audit(
@@ -52,7 +48,7 @@ def audit(
     progress: bool | None = None,
     command: str = "",
     **settings: Unpack[Keywords],
-) -> Result:
+) -> AuditReport:
     """Proves a lower bound on the ε of training as `config` says, by attacking it.
 
     Args:
@@ -85,7 +81,7 @@ def sweep(
     progress: bool | None = None,
     command: str = "",
     **settings: Unpack[Keywords],
-) -> Sweep:
+) -> SweepReport:
     """A paired audit of each config from each start. They share data, poisons and compiled code.
 
     Without `configs`, lists for epsilon, noise_multiplier and l2_norm_clip give every combination.
@@ -106,7 +102,7 @@ def sweep(
     results = _run(build_model, records, attack, cells, progress, command, began, as_sweep=True)
     folder = cells[0].settings.folder
     revealing = bool(folder and not records.public and holds_open_audit(folder))
-    return _saved(presented_sweep(results, command, revealing), folder)
+    return _saved(SweepReport(results, command, revealing), folder)
 
 
 def _cells(
@@ -137,7 +133,7 @@ def _run(
     command: str,
     began: float,
     as_sweep: bool = False,
-) -> list[Result]:
+) -> list[AuditReport]:
     common, results = cells[0].settings, []
     if build_model is None and common.trainer is None:
         raise SettingError("build_model may be None only for a trainer that takes arrays.")
@@ -156,9 +152,9 @@ def _run(
             require_free_folder(common.folder, "sweep")
             cells = [cell.within(common.folder) for cell in cells]
         for cell in cells:
-            with contextlib.closing(Bar(True) if progress else Progress()) as listener:
+            with contextlib.closing(Bar() if progress else Progress()) as listener:
                 found = session.audit(cell, common.folder, listener, began)
-            results.append(_saved(presented(found, command=command), cell.settings.folder))
+            results.append(_saved(report_of(found, command=command), cell.settings.folder))
             began = time.monotonic()
     return results
 
@@ -178,7 +174,7 @@ def check_trainer(
     trial_timeout: float = 120,
     output_dir: Folder = None,
     command: str = "",
-) -> Outcome:
+) -> CheckReport:
     """Measures whether `trainer(model, loss, x, y, config)` is DP-SGD. In a test, assert it.
 
     Args:
@@ -191,10 +187,10 @@ def check_trainer(
     """
     require_free_folder(output_dir, "check")
     check = run_check(resolve_trainer(trainer, python), sampling, python, alpha, trial_timeout)
-    outcome = presented(check, command=command)
-    if not outcome.passed:  # pytest cuts a failed assertion short, but shows the log in full.
-        logging.getLogger("tfaudit").warning("%s", outcome)
-    return _saved(outcome, output_dir)
+    report = report_of(check, command=command)
+    if not report.passed:  # pytest cuts a failed assertion short, but shows the log in full.
+        logging.getLogger("tfaudit").warning("%s", report)
+    return _saved(report, output_dir)
 
 
 def audit_scores(
@@ -208,10 +204,10 @@ def audit_scores(
     claimed_epsilon: float | None = None,
     output_dir: Folder = None,
     command: str = "",
-) -> Result:
+) -> AuditReport:
     """`epsilon_lower_bound`, with a verdict on `claimed_epsilon` and a report."""
     require_free_folder(output_dir, "scores")
-    findings = scores.audit_scores(
+    found = scores.audit_scores(
         scores_with, scores_without, alpha, delta, group_size, threshold, claimed_epsilon
     )
-    return _saved(presented(findings, command=command), output_dir)
+    return _saved(report_of(found, command=command), output_dir)

@@ -3,25 +3,17 @@
 Exit status: 0 no leak found, 3 a leak, any other an error or an inconclusive check.
 """
 
-from absl import flags
-
 import tfaudit
 from tfaudit import cli
 from tfaudit.mechanism.samplers.base import SAMPLERS
 
-FLAGS = flags.FlagValues()
-flags.DEFINE_string(
-    "trainer", None, "FILE.py:FUNCTION, called as train(model, loss, x, y, config).", FLAGS
-)
-flags.DEFINE_string("python", None, "The interpreter that runs the trainer.", FLAGS)
-flags.DEFINE_enum(
-    "sampling", "poisson", list(SAMPLERS), "The sampling that the trainer claims.", FLAGS
-)
-flags.DEFINE_float("alpha", 1e-6, "The chance of any false finding.", flag_values=FLAGS)
-flags.DEFINE_float(
-    "trial_timeout", 120, "Seconds after which a probe counts as hung.", flag_values=FLAGS
-)
-flags.DEFINE_string("output_dir", None, "Gets result.json and report.html.", FLAGS)
+FLAGS = cli.Flags()
+FLAGS.add("trainer", str, None, "FILE.py:FUNCTION, called as train(model, loss, x, y, config).")
+FLAGS.add("python", str, None, "The interpreter that runs the trainer.")
+FLAGS.add("sampling", str, "poisson", f"What the trainer claims: {' or '.join(SAMPLERS)}.")
+FLAGS.add("alpha", float, 1e-6, "The chance of any false finding.")
+FLAGS.add("trial_timeout", float, 120, "Seconds after which a probe counts as hung.")
+FLAGS.add("output_dir", str, None, "Gets result.json and report.html.")
 
 
 def check(command: str) -> object:

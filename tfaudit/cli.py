@@ -14,10 +14,10 @@ from typing import NoReturn, get_args, get_origin
 
 from absl import flags
 
+from tfaudit.audits.verdicts import EXIT_STATUS, NO_VIOLATION
 from tfaudit.errors import SettingError, TfauditError
 from tfaudit.trials.pools import placement
 
-EXIT_STATUS = {"no violation found": 0, "violation": 3}
 _KINDS = {list: "list", bool: "boolean", int: "integer", float: "float", str: "string"}
 
 
@@ -78,7 +78,7 @@ def run(
     print(report)
     if "output_dir" in values and values.output_dir:
         print(f"\nReport: {os.path.join(values.output_dir, 'report.html')}")
-    sys.exit(EXIT_STATUS.get(getattr(report, "verdict", "no violation found"), 1))
+    sys.exit(EXIT_STATUS[getattr(report, "verdict", NO_VIOLATION)])
 
 
 def _help(module: str, about: str | None, values: flags.FlagValues) -> str:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from tfaudit.checker.keras_adapter import KerasAdapter
 from tfaudit.checker.probes.base import Checker, NotRunError, Reading
-from tfaudit.checker.results import Check, Finding, Measurement
+from tfaudit.checker.results import CheckResult, Finding, Measurement
 from tfaudit.checker.table import PROBES, Probe
 from tfaudit.errors import TrainerError, require_number
 from tfaudit.mechanism.samplers.base import Sampler, sampler_named
@@ -21,7 +21,7 @@ def run_check(
     python: str | None,
     alpha: float,
     trial_timeout: float,
-) -> Check:
+) -> CheckResult:
     sampler = sampler_named(sampling)
     require_number("alpha", alpha, below=1)
     require_number("trial_timeout", trial_timeout)
@@ -33,7 +33,7 @@ def run_check(
     return dataclasses.replace(check, settings=settings)
 
 
-def run_probes(checker: Checker, alpha: float) -> Check:
+def run_probes(checker: Checker, alpha: float) -> CheckResult:
     probes, measurements, findings = _probes_for(checker.sampler), [], []
     checker.test_alpha = alpha / sum(probe.tests for probe in probes)
     for probe in probes:
@@ -48,15 +48,13 @@ def run_probes(checker: Checker, alpha: float) -> Check:
             checker.passed.add(probe.read)
         else:
             evidence = f"Claimed: {reading.claimed}. Measured: {reading.measured}. {reading.remedy}"
-            findings.append(
-                Finding(probe.name, reading.cause, evidence.strip(), bool(reading.leak))
-            )
+            findings.append(Finding(probe.name, reading.cause, evidence.strip(), leak))
         status = "ok" if reading.cause is None else "leak" if leak else "differs"
         measurements.append(line(status, reading.claimed, reading.measured))
     if len(checker.refusals) == checker.runs:
         first = checker.refusals[0].rstrip()
         raise TrainerError(f"The trainer raised an error on every probe. The first:\n{first}")
-    return Check(measurements, findings)
+    return CheckResult(measurements, findings)
 
 
 def _probes_for(sampler: Sampler) -> list[Probe]:

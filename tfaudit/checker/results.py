@@ -35,7 +35,7 @@ class Measurement:
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class Check(verdicts.Judged):
+class CheckResult(verdicts.Judged):
     """A measurement for each probe, and a finding for each that showed a fault."""
 
     kind = "check"

@@ -4,7 +4,7 @@ import dataclasses
 from typing import Self
 
 from tfaudit.audits.evidence import Stored
-from tfaudit.checker.results import Check, Finding, Measurement
+from tfaudit.checker.results import CheckResult, Finding, Measurement
 from tfaudit.report import repeat
 from tfaudit.report.base import Report
 from tfaudit.report.document import Bullets, Document, Paragraph, Table
@@ -13,7 +13,7 @@ _ESSENTIAL_IF_UNSAID = ("clipping", "sampler", "noise scale")  # In the results 
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class CheckReport(Check, Report):
+class CheckReport(CheckResult, Report):
     """One check of a trainer. It is true if `passed`."""
 
     @classmethod

@@ -8,28 +8,25 @@ from tfaudit.trials.runner import Progress
 
 
 class Bar(Progress):
-    """Unless `always`, it stays silent where nobody is watching."""
+    """Shows the models that are done, and what the audit says on the way."""
 
-    def __init__(self, always: bool) -> None:
+    def __init__(self) -> None:
         watched = sys.stderr.isatty() or "ipykernel" in sys.modules
-        self._silent = not (always or watched)
         self._interval = 0.2 if watched else 15  # A log file needs few updates.
         self._bar: auto.tqdm | None = None
         self._done = 0
 
     def say(self, text: str) -> None:
-        if not self._silent:
-            auto.tqdm.write(text, file=sys.stderr)
+        auto.tqdm.write(text, file=sys.stderr)
 
     def expect(self, models: int) -> None:
-        if self._bar is None and not self._silent:
+        if self._bar is None:
             layout = "{l_bar}{bar}| {n}/{total} models, {rate_noinv_fmt}, {remaining} left"
             options = {"bar_format": layout, "mininterval": self._interval, "maxinterval": 15}
             self._bar = auto.tqdm(
                 None, "Training", models, unit="", initial=self._done, smoothing=0.1, **options
             )
-        if self._bar is not None:
-            self._bar.total = max(models, self._done)
+        self._bar.total = max(models, self._done)
 
     def advance(self, models: int, *, reused: bool) -> None:
         self._done += models

@@ -6,7 +6,7 @@ import pathlib
 from typing import Any, overload
 
 from tfaudit.audits.results import AuditResult
-from tfaudit.checker.results import Check
+from tfaudit.checker.results import CheckResult
 from tfaudit.errors import StorageError
 from tfaudit.report.audit import AuditReport, ScoresReport
 from tfaudit.report.base import FORMAT_VERSION, Report
@@ -14,10 +14,6 @@ from tfaudit.report.check import CheckReport
 from tfaudit.report.sweep import SweepReport
 from tfaudit.trials.store import FILE_NAME, REPORT_FILES
 
-Result = AuditReport
-Outcome = CheckReport
-Sweep = SweepReport
-presented_sweep = SweepReport
 # Any other kind is an audit of models that tfaudit trained, and its evidence has the words.
 _REPORTS: dict[str, type[Report]] = {
     "scores": ScoresReport,
@@ -27,10 +23,10 @@ _REPORTS: dict[str, type[Report]] = {
 
 
 @overload
-def presented(found: AuditResult, command: str = "") -> AuditReport: ...
+def report_of(found: AuditResult, command: str = "") -> AuditReport: ...
 @overload
-def presented(found: Check, command: str = "") -> CheckReport: ...
-def presented(found: AuditResult | Check, command: str = "") -> Report:
+def report_of(found: CheckResult, command: str = "") -> CheckReport: ...
+def report_of(found: AuditResult | CheckResult, command: str = "") -> Report:
     """A result as users hold it, with the command that repeats it."""
     return _REPORTS.get(found.kind, AuditReport)(**vars(found) | {"command": command})
 

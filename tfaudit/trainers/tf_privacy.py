@@ -23,7 +23,9 @@ def vectorized_optimizer(model: Any, loss: Any, x: Any, y: Any, config: Any) -> 
 def dp_model(model: Any, loss: Any, x: Any, y: Any, config: Any) -> None:
     """`DPModel` with its fast clipping, on the layers of `model`."""
 
-    class MeanLoss(tf.keras.losses.Loss):  # It rebuilds its loss from the class.
+    class MeanLoss(tf.keras.losses.Loss):
+        """DPModel rebuilds its loss from the class."""
+
         def call(self, labels: Any, outputs: Any) -> Any:
             return loss(labels, outputs)
 
