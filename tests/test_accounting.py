@@ -90,6 +90,7 @@ def test_rounding_that_swamps_delta_raises_the_figure(monkeypatch):
     assert accounting.epsilon_spent([spend], 1.001e-12) > 1.5 * tight
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kinds", "within"), [(40, 0.999), (100, 0.98)])
 def test_a_schedule_of_noise_is_just_above_the_truth(kinds, within):
     spends = [Spend(0.02, noise, 20) for noise in np.linspace(2, 1, kinds)]
@@ -134,6 +135,7 @@ def test_a_tiny_delta_is_met_or_named():
         tfaudit.calibrate_noise(DIGITS, 1e-6, 1e-15)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("records", "batch_size"), [(10**8, 250), (1797, 1)])
 def test_tiny_rates_calibrate_without_the_slow_distribution(monkeypatch, records, batch_size):
     monkeypatch.delattr(accounting, "loss_distribution")

@@ -68,6 +68,7 @@ INPUTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", INPUTS)
 def test_inputs_give_the_update_of_a_plain_loop(name):
     build, given, x = INPUTS[name]
@@ -88,6 +89,7 @@ def binary_crossentropy_masked(y, outputs):
     return keras.ops.where(y < 0, 0.0, keras.ops.binary_crossentropy(y, outputs, from_logits=True))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loss", [root_mean_square, binary_crossentropy_masked])
 def test_losses_of_ones_own_are_not_taken_for_faults(loss):
     model, y = net(), np.sign(Y)
@@ -97,6 +99,7 @@ def test_losses_of_ones_own_are_not_taken_for_faults(loss):
     assert_close((start - flat(model)) * 12, expected)
 
 
+@pytest.mark.slow
 def test_padded_batch_trains_each_record_at_its_own_length():
     model = net(
         layers.Embedding(9, 3), layers.GlobalAveragePooling1D(), shape=(None,), dtype="int32"
@@ -147,6 +150,7 @@ def test_csv_logger_keeps_validation_that_starts_late(tmp_path):
     assert [row["val_loss"] for row in rows] == ["NA", str(history["val_loss"][0])]
 
 
+@pytest.mark.slow
 def test_optimizer_options_reach_the_inner_optimizer():
     ours, plain = net(), net()
     plain.set_weights(start := [weights + 1 for weights in ours.get_weights()])
@@ -160,6 +164,7 @@ def test_optimizer_options_reach_the_inner_optimizer():
     np.testing.assert_allclose(flat(ours), flat(plain), atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("labels", [[[0.1], [0.9]], [[0.8, 0.2], [0.3, 0.7]]])
 def test_soft_labels_take_class_weights_as_in_keras(labels):
     y = np.array(labels * 6)
@@ -170,6 +175,7 @@ def test_soft_labels_take_class_weights_as_in_keras(labels):
     assert_close(flat(ours), flat(plain))
 
 
+@pytest.mark.slow
 def test_class_weight_survives_clipping():
     y = (np.arange(4000) % 20 == 0).astype(int)
     x = RNG.normal(size=(4000, 4)) + y[:, None] * 0.7

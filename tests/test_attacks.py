@@ -228,6 +228,8 @@ def test_what_is_no_attack_is_refused(tmp_path, attack, message):
         lambda found: [found._replace(flipped=found.flipped + 3)],
         lambda found: [found._replace(poison=dataclasses.replace(found.poison, y=-found.poison.y))],
         lambda found: [found._replace(query=tfaudit.Query(X[0]))],
+        lambda found: [found._replace(query=tfaudit.Query(X[:1] * np.nan))],
+        lambda found: [found._replace(flipped=found.flipped / 1)],
     ],
 )
 def test_a_plan_that_is_not_valid_is_refused(threat, spoil):
@@ -237,3 +239,40 @@ def test_a_plan_that_is_not_valid_is_refused(threat, spoil):
 
     with pytest.raises(SettingError, match=r"plan must be|A poison needs"):
         arms_of(Spoilt(), threat())
+
+
+@pytest.mark.parametrize(
+    ("include", "cause"),
+    [
+        (lambda coins: tfaudit.Change(np.arange(4), X[:4], Y[:4])[coins], "is a blank"),
+        (lambda coins: tfaudit.Change(np.arange(8), X[:8], Y[:8], ~coins.repeat(2)), "one record"),
+    ],
+)
+def test_a_coin_that_decides_more_than_an_added_record_is_refused(threat, include, cause):
+    class Greedy(tfaudit.Attack):
+        design = "one run"
+
+        def plan(self, view, context):
+            return tfaudit.CanarySet(4, lambda coins: (include(coins), None), tfaudit.Query(X), len)
+
+    with pytest.raises(SettingError, match=cause):
+        arms_of(Greedy(), threat())
+
+
+def uniform_trainer(x, y, config):
+    return lambda inputs: np.random.default_rng(config.seed).normal(size=(len(inputs), 3))
+
+
+@pytest.mark.slow
+def test_an_attacks_options_tell_nothing_of_private_records(tmp_path):
+    @dataclasses.dataclass(frozen=True)
+    class Versioned(tfaudit.Backdoor):
+        version: int = 3
+
+    labels, options = np.array(["hiv_pos", "b", "c"])[Y], {"trainer": uniform_trainer, "trials": 2}
+    for kind in (tfaudit.Backdoor, Versioned):
+        folder = tmp_path / kind.__name__
+        tfaudit.audit(None, X, labels, poison=kind("hiv_pos"), output_dir=folder, **options)
+        assert not any(b"hiv_pos" in file.read_bytes() for file in folder.iterdir())
+        with pytest.raises(SettingError, match="label was"):
+            tfaudit.audit(None, X, labels, poison=kind("b"), output_dir=folder, **options)

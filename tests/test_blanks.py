@@ -77,6 +77,7 @@ TOLD = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", TOLD)
 def test_a_trainer_in_which_blanks_count_is_told_what_to_use(name):
     with pytest.raises(tfaudit.TrainerError, match=r"label -1.*neighbours=replace"):
@@ -128,6 +129,7 @@ AUDITED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", AUDITED)
 def test_a_trainer_in_which_blanks_add_nothing_is_audited(name):
     assert np.isfinite(trial_with_blanks(AUDITED[name]).logits).all()

@@ -181,6 +181,7 @@ def test_the_claimed_curve_is_the_gaussian_one_for_full_batches():
     assert curves.noise_at_most(config, ADD, 1, seen) == pytest.approx(2.0, rel=0.005)
 
 
+@pytest.mark.slow
 def test_the_noise_bound_errs_in_at_most_alpha_of_repeats():
     """Against the sum of a record's noisy uses under Poisson sampling."""
     config, rng = (
@@ -212,6 +213,7 @@ def test_the_one_run_bound_errs_in_at_most_alpha_of_repeats(name):
     assert np.median(bounds) >= truth / 10
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("shift", "canaries"), [(0, 100), (0.3, 3000), (1, 100), (1, 3000), (3, 1000)]
 )

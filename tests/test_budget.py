@@ -83,6 +83,7 @@ print(json.dumps(found))
 """
 
 
+@pytest.mark.slow
 def test_every_kind_of_file_carries_the_budget_into_a_new_process_or_gives_no_epsilon(
     tmp_path, request
 ):
@@ -124,6 +125,7 @@ def by_a_plain_file(model, folder):
     return keras.models.load_model(folder / "plain.keras")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("route", [by_set_weights, by_a_plain_file])
 def test_a_copy_of_trained_values_has_their_budget(route, tmp_path):
     copy = route(fit(fresh(), epochs=2).model, tmp_path)
@@ -167,6 +169,7 @@ def by_hand(model):
     model.set_weights([weights + X.mean() for weights in model.get_weights()])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "epochs"),
     [(own_step, 0), (own_step, 1), (plain_fit, 0), (plain_fit, 1), (by_hand, 1)],
@@ -203,6 +206,7 @@ def test_a_layer_frozen_in_mid_fit_is_charged_for_all_that_trained_it():
     assert tfaudit.make_private(keras.Sequential(model.layers[:1])).epsilon() == epsilon_of(3)
 
 
+@pytest.mark.slow
 def test_a_public_start_and_its_optimizer_cost_nothing(tmp_path):
     plain_fit(model := mlp())
     model.save_weights(tmp_path / "start.weights.h5")
@@ -215,6 +219,7 @@ def test_a_public_start_and_its_optimizer_cost_nothing(tmp_path):
     assert fit(wrapped).epsilon() == epsilon_of(1)
 
 
+@pytest.mark.slow
 def test_lora_and_a_new_head_keep_the_budget_through_a_file(tmp_path):
     model = mlp()
     model.layers[0].enable_lora(2)
@@ -229,6 +234,7 @@ def test_lora_and_a_new_head_keep_the_budget_through_a_file(tmp_path):
     assert wider.epsilon() == epsilon_of(1)
 
 
+@pytest.mark.slow
 def test_a_steered_run_resumes_from_a_checkpoint_in_mid_epoch(tmp_path):
     save = keras.callbacks.ModelCheckpoint(tmp_path / "{epoch}.keras", save_freq=7)
     callbacks = [keras.callbacks.EarlyStopping(patience=9), save]
@@ -246,6 +252,7 @@ def test_a_loop_of_ones_own_is_charged_by_its_config():
     assert tfaudit.make_private(model, spent=loop).epsilon() == epsilon_of(3)
 
 
+@pytest.mark.slow
 def test_a_federated_client_carries_its_budget_from_round_to_round():
     budget, weights = [], mlp().get_weights()
     for _ in range(3):
@@ -261,6 +268,7 @@ def test_a_federated_client_carries_its_budget_from_round_to_round():
         tfaudit.make_private(mlp(), spent=3.0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("save_freq", [2, "epoch"])
 def test_a_target_holds_through_interruptions(save_freq, tmp_path):
     def attempt(steps):
@@ -289,6 +297,7 @@ def test_a_target_that_is_used_up_is_refused():
     np.testing.assert_array_equal(flat(wrapped), before)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("monitor", "source"),
     [("val_loss", {"validation_data": (X, Y)}), ("loss", {"unsafe_training_metrics": True})],
@@ -312,6 +321,7 @@ def test_a_callback_of_ones_own_that_stops_on_metrics_steers_too():
     assert "saw validation metrics" in words(wrapped)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{"sampling": "shuffle"}, {"validation_split": 0.25}])
 def test_the_statement_names_the_neighbours_for_which_epsilon_holds(options):
     assert "Whether or not one record takes part" in words(fit(fresh()))
@@ -320,6 +330,7 @@ def test_the_statement_names_the_neighbours_for_which_epsilon_holds(options):
     assert "takes part" not in statement
 
 
+@pytest.mark.slow
 def test_noise_and_clip_changed_in_mid_run_are_applied_and_charged():
     wrapped, seen = private(linear(10_000), noise=2.0, seed=0), [np.zeros(10_000)]
 

@@ -42,6 +42,7 @@ def store(folder, feature, value, file_format="tfrecord"):
     return lambda **options: tfaudit.load_data("made_up", data_dir=str(folder), **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("file_format", ["tfrecord", "array_record", "parquet"])
 @pytest.mark.parametrize("kind", KINDS)
 def test_sets_of_each_kind_load_by_name(tmp_path, kind, file_format):

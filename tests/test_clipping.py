@@ -19,6 +19,8 @@ from oracles import (
 import tfaudit
 from tfaudit.dp.gradients import forms, per_example, trunk
 
+pytestmark = pytest.mark.slow
+
 MODES = {
     "eager": {"run_eagerly": True},
     "graph": {"jit_compile": False},

@@ -52,6 +52,7 @@ def finals(engine, arm, runs):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "xla", "sampling"),
     [
@@ -93,6 +94,7 @@ OPTIMIZERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_any_optimizer_gives_the_weights_of_keras_stacked_and_across_stretches(name, monkeypatch):
     monkeypatch.setattr(batches, "_MOST_ROWS_DRAWN", 160)
@@ -113,6 +115,7 @@ def test_any_optimizer_gives_the_weights_of_keras_stacked_and_across_stretches(n
     assert_close(done.observations[1].logits - start, model(X[:2]).numpy() - start, 1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rule", [updates.InPlace, updates.Stateless])
 def test_the_loop_shows_the_weights_after_each_step(rule):
     model, optimizer = linear(1), keras.optimizers.SGD(1.0)
@@ -142,6 +145,7 @@ def test_the_loop_shows_the_weights_after_each_step(rule):
     np.testing.assert_allclose(seen, [-0.5, -1, -1.5], rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_noise_and_batches_are_independent_across_sides_and_stacked_models():
     (engine, model), arm = (
         engine_and_model(x=np.zeros((40, 300), "float32")),
@@ -156,6 +160,7 @@ def test_noise_and_batches_are_independent_across_sides_and_stacked_models():
     assert len({run.rows.tobytes() for run in runs}) == 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "error",
     [
@@ -180,6 +185,7 @@ def test_a_full_device_halves_the_stack_and_changes_no_result(monkeypatch, error
     np.testing.assert_allclose(*logits, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_long_run_draws_a_stretch_at_a_time_and_takes_every_step(monkeypatch):
     monkeypatch.setattr(batches, "_MOST_ROWS_DRAWN", 80)
     engine, model = engine_and_model(x=np.zeros((40, 300), "float32"))
@@ -199,6 +205,7 @@ def test_a_long_run_draws_a_stretch_at_a_time_and_takes_every_step(monkeypatch):
     assert noise.std() == pytest.approx(0.3 * 3 * 0.5 * np.sqrt(20) / 10, rel=0.03)
 
 
+@pytest.mark.slow
 def test_a_model_with_dropout_trains_where_others_would_be_stacked(monkeypatch):
     def build():
         middle = keras.layers.Flatten(), keras.layers.Dropout(0.5), keras.layers.Dense(3)
@@ -210,6 +217,7 @@ def test_a_model_with_dropout_trains_where_others_would_be_stacked(monkeypatch):
     assert np.isfinite(logits).all() and not np.allclose(*logits)
 
 
+@pytest.mark.slow
 def test_a_model_that_xla_cannot_compile_trains_without_it():
     def build():
         middle = (
@@ -225,6 +233,7 @@ def test_a_model_that_xla_cannot_compile_trains_without_it():
     assert np.isfinite(done.observations[0].logits).all() and "XLA" not in done.device
 
 
+@pytest.mark.slow
 def test_training_is_one_xla_program_at_full_precision_and_compiles_once():
     engine, _ = engine_and_model(xla=True)
     runs = [engine.draw_run(ARM, np.random.default_rng(seed)) for seed in range(2)]
@@ -254,6 +263,7 @@ def test_a_fresh_start_is_glorot_times_the_scale():
     assert not first[1].any()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("sampling", "variance"), [("poisson", 8 * 0.25 * 0.75), ("shuffle", 0)])
 def test_a_gradient_canary_is_sampled_like_a_record(sampling, variance):
     engine, model = engine_and_model(x=np.zeros((40, 300), "float32"))

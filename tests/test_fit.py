@@ -62,6 +62,7 @@ ENTRY_POINTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("entry", ENTRY_POINTS)
 def test_every_entry_point_clips(entry):
     model = linear(1)
@@ -69,6 +70,7 @@ def test_every_entry_point_clips(entry):
     assert flat(model) == pytest.approx([1.0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("policy", ["float32", "mixed_float16"])
 def test_ordinary_gradients_are_refused(policy):
     model, optimizer = linear(4), sgd()
@@ -94,6 +96,7 @@ def test_a_private_model_takes_no_other_optimizer_or_batches():
         private(linear(4)).train_on_batch(X, Y)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("xla", [False, True])
 def test_noise_has_the_right_size_and_is_fresh_across_steps_epochs_and_variables(xla):
     inputs = keras.Input((10_000,))
@@ -131,6 +134,7 @@ def seeded_run(noise, seed=None):
     return flat(model)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("noise", [0.0, 1.0], ids=["batches", "noise"])
 def test_only_a_dp_seed_repeats_a_run(noise):
     assert not np.array_equal(seeded_run(noise), seeded_run(noise))
@@ -188,6 +192,7 @@ def test_checkpoints_carry_the_budget_and_never_refund_it(tmp_path):
         assert b"tfaudit" not in archive.read("config.json")
 
 
+@pytest.mark.slow
 def test_trainable_batch_normalization_is_refused_and_frozen_is_untouched():
     norm = layers.BatchNormalization(name="norm")
     inner = keras.Sequential([layers.Dense(3), norm], name="inner")
@@ -249,6 +254,7 @@ def test_stateful_layers_and_own_train_steps_are_refused():
         tfaudit.make_private(stateful)
 
 
+@pytest.mark.slow
 def test_any_form_of_a_loss_gives_the_same_update():
     model, y = mlp(), RNG.normal(size=(10, 3)).astype("float32")
     expected = clipped_sum_by_loop(model, keras.losses.mean_squared_error, X, y, 2.0)
@@ -261,6 +267,7 @@ def test_any_form_of_a_loss_gives_the_same_update():
         assert_close(clipped_sum_by_fit(model, loss, X, y, 2.0), expected)
 
 
+@pytest.mark.slow
 def test_chunks_change_neither_the_sum_nor_the_noise_nor_epsilon():
     outcomes = []
     for chunk_size, xla in [(1, True), (3, True), (3, False), (4, False), (16, True)]:
@@ -304,6 +311,7 @@ def test_three_records_are_divided_by_four():
     assert flat(model) == pytest.approx([0.25] * 3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("policy", ["mixed_float16", "mixed_bfloat16"])
 def test_mixed_precision_clips_and_noises_in_float32(policy):
     model = mlp(dtype=policy)
@@ -331,6 +339,7 @@ def test_without_clipping_or_noise_it_is_plain_adam_with_its_schedule_and_regula
     np.testing.assert_allclose(flat(ours), flat(plain), atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sampling", ["poisson", "shuffle"])
 def test_a_target_epsilon_counts_what_was_spent_before(sampling):
     wrapped = private(mlp(), CROSS_ENTROPY, noise=None)
@@ -345,6 +354,7 @@ def test_a_target_epsilon_counts_what_was_spent_before(sampling):
         wrapped.fit(X, Y)
 
 
+@pytest.mark.slow
 def test_logs_hold_epsilon_and_validation_but_no_training_figures(capsys):
     wrapped = private(mlp(), CROSS_ENTROPY, noise=1.0, metrics=["accuracy"])
     history = wrapped.fit(X, Y, batch_size=4, epochs=2, validation_split=0.2).history
@@ -359,6 +369,7 @@ def test_logs_hold_epsilon_and_validation_but_no_training_figures(capsys):
     assert "Poisson" in statement and "Not covered" in statement
 
 
+@pytest.mark.slow
 def test_callbacks_can_stop_and_steer_and_only_steps_taken_are_charged():
     wrapped = private(mlp(), CROSS_ENTROPY, noise=1.0)
 
@@ -377,6 +388,7 @@ def test_callbacks_can_stop_and_steer_and_only_steps_taken_are_charged():
     assert history["epsilon"] == [wrapped.epsilon()] == [five_steps.epsilon()]
 
 
+@pytest.mark.slow
 def test_several_inputs_and_outputs_from_dicts_and_datasets():
     inputs = {"a": keras.Input((4,)), "b": keras.Input((2,))}
     h = layers.Dense(5, "tanh")(layers.Concatenate()([inputs["a"], inputs["b"]]))
@@ -408,6 +420,7 @@ def test_several_inputs_and_outputs_from_dicts_and_datasets():
             wrapped.fit(repeated)
 
 
+@pytest.mark.slow
 def test_weights_scale_a_loss_and_class_weights_its_clip_norm_too(caplog):
     model, by_class = mlp(), {0: 0.1, 1: 1.0, 2: 5.0}
     weights = np.array([by_class[label] for label in Y], "float32")

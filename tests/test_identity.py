@@ -135,3 +135,12 @@ def test_python_and_the_flags_run_the_same_audit(tmp_path, monkeypatch, capsys):
 def test_training_that_is_unclear_is_refused(digits, arguments, message):
     with pytest.raises(SettingError, match=message):
         tfaudit.audit("resnet", digits, **arguments)
+
+
+def test_an_interrupted_folder_of_an_earlier_release_goes_to_the_command_that_began_it(tmp_path):
+    old = fill(tmp_path / "data-0123abcd", identity(Settings()))
+    with contextlib.closing(Store(old, identity(Settings()))) as store:
+        store.set_note("calibration", [10, 4])
+    asked = Settings(trials=10), Settings(trials=10, claimed_epsilon=5.0), Settings()
+    found = [folders.find(tmp_path / "data", [identity(settings)]) == old for settings in asked]
+    assert found == [True, True, False]

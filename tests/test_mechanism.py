@@ -7,6 +7,7 @@ import pytest
 
 import tfaudit
 from tfaudit.mechanism.neighbours import NEIGHBOURS, Change
+from tfaudit.mechanism.samplers import base
 from tfaudit.mechanism.samplers.base import SAMPLERS, Sampler
 
 
@@ -37,7 +38,20 @@ def test_unknown_names_and_samplers_without_accounting_are_refused(monkeypatch):
         tfaudit.DPConfig(sampling="uniform")
     with pytest.raises(tfaudit.SettingError, match="neighbours"):
         tfaudit.epsilon_upper_bound(tfaudit.DPConfig(records=999), neighbours="swap")
-    monkeypatch.setitem(SAMPLERS, "bare", None)  # So that it is forgotten afterwards.
+    monkeypatch.setattr(base, "SAMPLERS", dict(SAMPLERS))
     type("Bare", (Sampler,), {"name": "bare"})
     with pytest.raises(TypeError, match="spend"):
         tfaudit.DPConfig(sampling="bare")
+
+
+def test_a_new_sampler_inherits_neither_a_name_nor_amplification(monkeypatch):
+    monkeypatch.setattr(base, "SAMPLERS", dict(SAMPLERS))
+    poisson, draw = SAMPLERS["poisson"], SAMPLERS["shuffle"].draw
+    type("Unnamed", (poisson,), {"draw": draw})
+    assert type(tfaudit.DPConfig().sampler) is poisson
+    for body, cause in (({"name": "poisson"}, "already"), ({"name": "new", "draw": draw}, "spend")):
+        with pytest.raises(tfaudit.SettingError, match=cause):
+            type("New", (poisson,), body)
+    type("Halved", (poisson,), {"name": "halved", "spend": lambda *_: base.Spend(1.0, 0.55, 1)})
+    with pytest.raises(tfaudit.SettingError, match="not in noise"):
+        tfaudit.calibrate_noise(tfaudit.DPConfig(sampling="halved", records=999), 1.0)

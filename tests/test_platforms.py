@@ -42,6 +42,7 @@ def test_commands_print_in_any_encoding(tmp_path, encoding, flag, status, words)
     assert words in done.stdout + done.stderr
 
 
+@pytest.mark.slow
 def test_commands_take_tensorflow_whatever_the_backend_and_share_the_gpu(tmp_path, monkeypatch):
     monkeypatch.delenv("TF_FORCE_GPU_ALLOW_GROWTH", raising=False)
     code = (

@@ -14,6 +14,8 @@ from oracles import assert_close, flat
 
 import tfaudit
 
+pytestmark = pytest.mark.slow
+
 RECORDS, CLIP = 5, 0.7
 
 

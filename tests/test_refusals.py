@@ -277,6 +277,7 @@ OVERSAMPLED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", OVERSAMPLED)
 def test_a_data_set_that_oversamples_is_refused(how):
     assert "repeats its records" in refusal(net(), SPARSE, OVERSAMPLED[how]())

@@ -63,6 +63,8 @@ def audit(
         command: what the report gives as the way to repeat this audit.
         settings: as the flags of `python -m tfaudit.run`, which docs/reference.md lists.
     """
+    if isinstance(y, DPConfig) and config is None:
+        y, config = None, y
     began, attack, records = time.monotonic(), resolve_attack(poison), to_records(x, y)
     cells = _cells(None if config is None else [config], settings, len(records.x))
     if len(cells) > 1:

@@ -54,8 +54,6 @@ class Poison(Attack):
             query = Query(x, one_hot[y] - one_hot[flipped])
         else:
             raise SettingError("A poison with its own queries needs its own score.")
-        if not np.isfinite(query.queries).all():  # Every model would give NaN, and so pass.
-            raise SettingError("A poison that is not finite needs finite queries, and a score.")
         rows = np.arange(size) % len(x)
         slots = context.rng.choice(len(view.x), size, replace=False)
         score = self.score or (lambda logits: base.log_odds(logits, y).mean())

@@ -14,7 +14,7 @@ from tfaudit.audits.results import AuditResult
 from tfaudit.audits.settings import DEFAULT_TRIALS, Settings
 from tfaudit.audits.threat_model import ThreatModel
 from tfaudit.errors import SettingError, require_choice
-from tfaudit.mechanism.neighbours import Change
+from tfaudit.mechanism.neighbours import Change, Neighbours
 from tfaudit.trials.jobs import Arm, Start
 
 _LARGEST_POISON_SHOWN = 200_000
@@ -103,6 +103,7 @@ class OneRun:
         canaries = attack.plan(threat.view, threat.context(start))
         if not isinstance(canaries, CanarySet):
             raise SettingError(f"The {attack.name} attack's plan must be a CanarySet.")
+        _require_one_record_each(canaries, settings.neighbours)
         query = canaries.query
 
         def make_arm(name: str, change: Change, pushes: np.ndarray | None) -> Arm:
@@ -125,7 +126,21 @@ def _require_valid(candidate: Candidate, view: AttackerView, size: int) -> None:
     """A poison that no trainer can learn would pass any of them."""
     poison, shape, classes = candidate.poison, view.x.shape[1:], len(view.classes)
     numbers = (poison.slots, len(view.x)), (poison.y, classes), (candidate.flipped, classes)
-    if not all(np.shape(n) == (size,) and np.isin(n, np.arange(end)).all() for n, end in numbers):
+    whole = all(np.shape(n) == (size,) and np.asarray(n).dtype.kind in "iu" for n, _ in numbers)
+    if not (whole and all(np.isin(n, np.arange(end)).all() for n, end in numbers)):
         raise SettingError(f"A poison needs {size} slots in the data, and as many valid labels.")
     if np.shape(poison.x) != (size, *shape) or np.shape(candidate.query.queries)[1:] != shape:
         raise SettingError(f"A poison needs {size} records, and queries, each of shape {shape}.")
+    if not np.isfinite(candidate.query.queries).all():  # Every model would give NaN.
+        raise SettingError("A poison needs finite queries, and then a score of its own.")
+
+
+def _require_one_record_each(canaries: CanarySet, neighbours: Neighbours) -> None:
+    """A coin that decides more than these neighbours differ in would convict a correct trainer."""
+    (on, pushed), (off, left) = (canaries.include(np.full(canaries.size, c)) for c in (True, False))
+    slots, pushes = np.union1d(on.slots, off.slots), np.zeros(0) if pushed is None else pushed
+    if len(slots) + len(pushes) > canaries.size or np.any(np.abs(pushes) > 1):
+        raise SettingError("Each coin may decide one record, or one push of a clip norm.")
+    pushes_anyway = left is not None and left.any()
+    if neighbours.blanks and (pushes_anyway or not np.isin(slots, off.slots[off.absent]).all()):
+        raise SettingError("Under add, a canary left out is a blank: use neighbours.other_side.")

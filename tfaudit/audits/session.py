@@ -86,7 +86,10 @@ class Session:
         )
         options, defaults = attack.options(), attack.defaults()
         for key, value in options.items():  # One that is named like a setting binds by its digest.
-            parts.setdefault(key, Part(value, default=defaults.get(key)))
+            harmless = key == "valid_range" or (isinstance(value, (int, float)) and key != "label")
+            part = Part(value, default=defaults.get(key), secret=b"" if harmless else self._secret)
+            if key != "version":  # That is the identity's own.
+                parts.setdefault(key, part)
         if not type(attack).__module__.startswith("tfaudit."):
             parts["attack_call"] = Part(registry.call_of(attack), Role.SHOWN)
             parts["the attack's code"] = Part(fingerprint(type(attack)), Role.DIGEST)
@@ -132,6 +135,9 @@ class Session:
             result = self._design.run(attack, threat, claim, began)
             shown = identity.settings() | {"device": store.note("device")}
             if not may_show:
+                given = attack.options().keys() & identity.keys()
+                if hidden := [k for k in given if identity[k].secret and shown[k] is not None]:
+                    shown |= dict.fromkeys(hidden) | {"attack_call": "your_poison"}
                 shown["classes"] = list(range(len(self._records.classes)))
             if self._builder is None:
                 shown |= {"init": None, "init_scale": None}

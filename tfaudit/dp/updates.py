@@ -108,4 +108,4 @@ class Stateless:
 
         with scope, internals.branching_by(both):
             change()
-            return [keras.ops.convert_to_tensor(variable.value) for variable in variables]
+            return [tf.convert_to_tensor(variable.value) for variable in variables]

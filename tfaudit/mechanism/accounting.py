@@ -25,7 +25,10 @@ _TINY_RATE = 1e-3  # Below it, a fine grid takes dp-accounting a second for each
 
 def spend_of(config: DPConfig, steps: int | None = None) -> Spend:
     """What a run, or its first steps, spend."""
-    return config.sampler.spend(config, config.steps if steps is None else steps)
+    spend = config.sampler.spend(config, config.steps if steps is None else steps)
+    if spend.noise_multiplier != config.noise_multiplier:  # Calibration and fit put theirs there.
+        raise SettingError(f"The {config.sampling} sampler must spend in repeats, not in noise.")
+    return spend
 
 
 def loss_distribution(

@@ -83,10 +83,10 @@ def _strict(value: object, in_list: bool = False) -> object:
         return {key: _strict(part) for key, part in value.items()}
     if dataclasses.is_dataclass(value):
         return _strict(vars(value))
+    if isinstance(value, (np.generic, np.ndarray)):
+        value = value.tolist()
     if isinstance(value, (list, tuple)):
         return [_strict(part, in_list=True) for part in value]
-    if isinstance(value, np.generic):
-        value = value.item()
     if isinstance(value, float) and not math.isfinite(value):
         return str(value) if in_list else None
     return _encodable(value) if isinstance(value, str) else value

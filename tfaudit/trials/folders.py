@@ -14,6 +14,8 @@ from tfaudit.trials.digests import fingerprint
 from tfaudit.trials.identity import Identity, Json, Role
 from tfaudit.trials.store import FILE_NAME
 
+_FIRST_DEFAULT_TRIALS = 500
+
 
 @dataclasses.dataclass
 class DefaultFolder(os.PathLike[str]):
@@ -37,7 +39,7 @@ def find(stem: pathlib.Path, audits: Sequence[Identity], below: str = ".") -> pa
     for folder in sorted(stem.parent.glob("*")):
         older = re.fullmatch(re.escape(stem.name) + "-[0-9a-f]{6,8}", folder.name)
         held = _audits_in(folder, below) if older else []
-        if held and all(any(not ours.differences(one) for ours in deciding) for one in held):
+        if held and all(any(_may_be(ours, one) for ours in deciding) for one in held):
             return folder
 
     name = f"{stem}-{fingerprint([audit.name() for audit in audits])[:10]}"
@@ -48,6 +50,11 @@ def find(stem: pathlib.Path, audits: Sequence[Identity], below: str = ".") -> pa
         for folder in map(pathlib.Path, names)
         if not any(map(private.differences, _audits_in(folder, below)))
     )
+
+
+def _may_be(ours: Identity, held: dict[str, Json]) -> bool:
+    """An unfinished audit did not record its claim, which changes no trial."""
+    return set(ours.differences(held)) <= {"claimed_epsilon"} - held.keys()
 
 
 def _audits_in(folder: pathlib.Path, below: str) -> list[dict[str, Json]]:
@@ -61,5 +68,8 @@ def _audits_in(folder: pathlib.Path, below: str) -> list[dict[str, Json]]:
         ):
             [(stored,)] = db.execute("SELECT value FROM notes WHERE name = 'identity'")
             asked = json.loads(result.read_bytes())["settings"] if result.exists() else {}
+            for (plan,) in db.execute("SELECT value FROM notes WHERE name = 'calibration'"):
+                if not asked and (aim := json.loads(plan)[0]) != _FIRST_DEFAULT_TRIALS:
+                    asked = {"trials": aim}
             found.append(asked | json.loads(stored))
     return found

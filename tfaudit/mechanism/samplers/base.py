@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 import numpy as np
 
-from tfaudit.errors import require_choice
+from tfaudit.errors import SettingError, require_choice
 
 if TYPE_CHECKING:
     from tfaudit.mechanism.config import DPConfig
@@ -32,7 +32,7 @@ class Schedule(NamedTuple):
 
 
 class Sampler(abc.ABC):
-    """A law of batches. Defining a subclass registers it, and nothing is accounted by default.
+    """A law of batches. A subclass with a name is registered, and nothing is accounted by default.
 
     Attributes:
         name: as in `DPConfig.sampling`.
@@ -45,6 +45,12 @@ class Sampler(abc.ABC):
     fixed_size: ClassVar[bool]
 
     def __init_subclass__(cls) -> None:
+        if "name" not in vars(cls):
+            return
+        if "draw" in vars(cls) and "spend" not in vars(cls):
+            raise SettingError(f"{cls.__name__} draws its own batches, so it must define spend.")
+        if SAMPLERS.get(cls.name, cls).__qualname__ != cls.__qualname__:
+            raise SettingError(f"There is a sampler named {cls.name!r} already.")
         SAMPLERS[cls.name] = cls
 
     @abc.abstractmethod
@@ -53,7 +59,7 @@ class Sampler(abc.ABC):
 
     @abc.abstractmethod
     def spend(self, config: DPConfig, steps: int) -> Spend:
-        """What the first steps of a run are sure not to exceed."""
+        """What the first steps of a run are sure not to exceed, at the config's own noise."""
 
     @abc.abstractmethod
     def round_length(self, config: DPConfig) -> int:
