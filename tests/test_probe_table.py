@@ -101,5 +101,7 @@ def test_drawing_with_replacement_is_no_fault_where_it_is_the_claim(own_samplers
             rows = rng.integers(config.size, size=config.steps * config.batch_size)
             return Schedule(rows, np.arange(config.steps + 1) * config.batch_size)
 
+        spend = None  # A check accounts nothing.
+
     outcome = check_rule(PLAIN_SGD, "with replacement", sampling="with replacement")
     assert (outcome.verdict, outcome.findings) == ("inconclusive", [])
