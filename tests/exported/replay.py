@@ -29,7 +29,7 @@ def replay(path):
         found = jax.device_get(program.execute([*jax.device_put(stacked), *shared]))
         seconds.append(time.perf_counter() - began)
     start, found, final = (
-        np.concatenate([part.ravel() for part in group])
+        np.concatenate([part.ravel() for part in group if part.ndim > 1])  # No step count.
         for group in (stacked[: len(final)], found, final)
     )
     gap = np.linalg.norm(found - final) / np.linalg.norm(final - start)
