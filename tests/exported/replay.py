@@ -9,6 +9,8 @@ import jax
 import jax.extend
 import numpy as np
 
+jax.config.update("jax_enable_x64", True)  # The optimizer counts its steps in 64 bits.
+
 
 def replay(path):
     name, stack = path.stem.split("-")
