@@ -23,6 +23,7 @@ _COMPARED = 2
 _MOST_GAPS_TRIED = 16
 _MOST_COLUMNS_TRIED = 64
 _RECORDS_TRIED = 9
+_CACHED_VALUES = 2**17
 _NO_CLIPPING = 1e30
 _TAKE_CHANCES = (
     keras.losses.binary_crossentropy,
@@ -68,15 +69,18 @@ class Checks:
     examples: Examples
     sample: Examples
 
-    def record_problems(self) -> Iterator[str]:
+    def record_problems(self, losses: list[Any]) -> Iterator[str]:
         """Compiled code raises no errors: a bad record would just add nothing, step after step.
         So the records with gaps, and those with the lowest and highest values, are tried here."""
-        for name, part in _named_arrays(self.examples):
-            flat = part.reshape(len(part), -1)
-            ends = sorted({int(at) // flat.shape[1] for at in (flat.argmin(), flat.argmax())})
-            if not np.isfinite(flat[ends]).all():
-                yield from self._gap_problems(name, ~np.isfinite(flat))
-        for row in self._failing(sorted(_extreme_rows(self.examples)))[:1]:
+        arrays = list(_named_arrays(self.examples))
+        rows = sorted({0}.union(*(_extreme_rows(part) for _, part in arrays)))
+        with _watching_labels(losses) as label_problems:
+            failing = self._failing(rows)
+        yield from label_problems[:1]
+        for name, part in arrays:
+            if not np.isfinite(part[rows]).all():  # NaN counts as lowest and as highest.
+                yield from self._gap_problems(name, ~np.isfinite(part.reshape(len(part), -1)))
+        for row in failing[:1]:
             error, remedy = self._error_in([row]) or "", ""
             if "valid range" in error or "is not in [" in error:
                 remedy = (
@@ -86,28 +90,6 @@ class Checks:
             elif self.examples.lengths is not None:
                 remedy = " It has its own length here: give padded_batch fixed padded_shapes."
             yield f"Record {row} cannot be trained on: {error}{remedy}"
-
-    def label_problems(self, losses: list[Any]) -> list[str]:
-        """Keras itself would train on these without a word, towards an infinite logit."""
-        problems = []
-
-        def looking(name: str, call: Any, labels: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
-            low, high = np.min(labels), np.max(labels)
-            if low < -1e-4 or high > 1 + 1e-4:
-                problems.append(
-                    f"{name} takes labels from 0 to 1, but they run from {low:g} to {high:g}. "
-                    "Number two classes 0 and 1, or use sparse_categorical_crossentropy."
-                )
-            return call(labels, outputs)
-
-        watched = [loss for loss in losses if getattr(loss, "fn", None) in _TAKE_CHANCES]
-        with contextlib.ExitStack() as changes:  # Only Keras knows which labels go to which loss.
-            for loss in watched:
-                look = functools.partial(looking, loss.fn.__name__, loss.call)
-                changes.enter_context(replaced(loss, "call", look))
-            if watched:
-                self._failing(sorted(_extreme_rows(self.examples)))
-        return problems[:1]
 
     def overflow_problems(self) -> Iterator[str]:
         """A record whose gradient is not finite adds nothing. That must be the exception."""
@@ -275,14 +257,39 @@ def _named_arrays(examples: Examples) -> Iterator[tuple[str, np.ndarray]]:
             yield path[0] + "".join(f"[{key!r}]" for key in path[1:]), part
 
 
-def _extreme_rows(examples: Examples) -> set[int]:
-    """Where each array is lowest and highest; each of its columns, if it has few."""
-    rows = {0}
-    for _, part in _named_arrays(examples):
-        columns = part.shape[-1] if part.ndim == 2 and part.shape[-1] <= _MOST_COLUMNS_TRIED else 1
-        table = part.reshape(-1, columns)
-        rows |= set((np.r_[table.argmin(0), table.argmax(0)] * columns // part[0].size).tolist())
-    return rows
+def _extreme_rows(part: np.ndarray) -> list[int]:
+    """Where an array is lowest and highest; each of its columns, if it has few."""
+    columns = part.shape[-1] if part.ndim == 2 and part.shape[-1] <= _MOST_COLUMNS_TRIED else 1
+    table, size = part.reshape(-1, columns), _CACHED_VALUES // columns
+
+    def ends(block: np.ndarray) -> np.ndarray:
+        by_column = np.ascontiguousarray(block.T)  # Several times faster if it fits the cache.
+        return np.r_[by_column.argmin(1), by_column.argmax(1)]
+
+    found = np.unique([at + ends(table[at : at + size]) for at in range(0, len(table), size)])
+    return list(map(int, found[ends(table[found])] * columns // part[0].size))
+
+
+@contextlib.contextmanager
+def _watching_labels(losses: list[Any]) -> Iterator[list[str]]:
+    """Lists labels on which Keras would train without a word, towards an infinite logit."""
+    problems: list[str] = []
+
+    def looking(name: str, call: Any, labels: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
+        low, high = np.min(labels), np.max(labels)
+        if low < -1e-4 or high > 1 + 1e-4:
+            problems.append(
+                f"{name} takes labels from 0 to 1, but they run from {low:g} to {high:g}. "
+                "Number two classes 0 and 1, or use sparse_categorical_crossentropy."
+            )
+        return call(labels, outputs)
+
+    with contextlib.ExitStack() as changes:  # Only Keras knows which labels go to which loss.
+        for loss in losses:
+            if getattr(loss, "fn", None) in _TAKE_CHANCES:
+                look = functools.partial(looking, loss.fn.__name__, loss.call)
+                changes.enter_context(replaced(loss, "call", look))
+        yield problems
 
 
 @contextlib.contextmanager

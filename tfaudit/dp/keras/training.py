@@ -70,10 +70,8 @@ class CompiledTraining:
         # Running a model that writes would change it.
         checks = preflight.Checks(model, self.loss, self._loss_of, survey, examples, sample)
         if not survey.problems:
-            problems += checks.label_problems(
-                internals.compiled_losses(self._objective) if self._objective else []
-            )
-            problems += checks.record_problems()
+            losses = internals.compiled_losses(self._objective) if self._objective else []
+            problems += checks.record_problems(losses)
         xla = not self._eager and (survey.prefers_xla if self._jit == "auto" else bool(self._jit))
         step = PrivateStep(model, self.loss, chunk_size or survey.chunk_size(config), xla)
         if kind not in self._surveys and not survey.problems:
