@@ -4,6 +4,7 @@ import dataclasses
 import time
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from tfaudit.dp import noise
@@ -29,6 +30,7 @@ class FitCall:
         config: one epoch's batches. The clip norm and the noise come from the optimizer.
         steps: of one epoch.
         held_out: whether validation_split set the last records aside.
+        rng: draws the batches and the secrets of the noise.
     """
 
     private: keras.Model
@@ -38,9 +40,9 @@ class FitCall:
     steps: int
     delta: float
     held_out: bool
+    rng: np.random.Generator
 
     def __post_init__(self) -> None:
-        self._rng = self.private.optimizer.randomness.generator(1 + len(self.ledger.charges()))
         self._charges: dict[float, Charge] = {}  # By noise multiplier, the latest last.
         self._calibrated: float | None = None
         self._steered_by, self._repeats_left, self._stretch = "", 0, 1
@@ -83,10 +85,10 @@ class FitCall:
     def epoch(self, callbacks: keras.callbacks.CallbackList) -> float:
         """Trains for one epoch, and returns the ε spent by then."""
         private, whole = self.private, self._repeats_in(self.steps)
-        schedule = tf.nest.map_structure(tf.constant, draw_schedule(self.config, self._rng))
-        secret = tf.constant(noise.draw_secret(self._rng))
+        schedule = tf.nest.map_structure(tf.constant, draw_schedule(self.config, self.rng))
+        secret = tf.constant(noise.draw_secret(self.rng))
         stepwise = any(map(_wants_each_step, callbacks.callbacks))
-        first, paid, levels, at_end = 0, dict[float, int](), list[float](), 0.0
+        first, paid, at_end = 0, dict[float, int](), 0.0
         while first < self.steps and not private.stop_training:
             length = private.steps_per_execution if stepwise else self._stretch
             last = min(first + length, self.steps)
@@ -98,12 +100,11 @@ class FitCall:
             self._repeats_left -= done - self._repeats_in(first)
             self._charge(level, done - max(before, paid.get(level, 0)))
             paid[level] = done
-            if not levels:  # The bar shows where the epoch will end: accounting takes time.
+            if not first:  # The bar shows where the epoch will end: accounting takes time.
                 rest = accounting.spend_of(self.config)._replace(
                     noise_multiplier=level, repeats=0 if self._steered_by else whole - done
                 )
                 at_end = accounting.epsilon_spent([*self.ledger.spends(), rest], self.delta)
-            levels.append(level)
             mechanism = Mechanism.of(private.optimizer.l2_norm_clip, level, self.config.batch_size)
             began = time.perf_counter()
             self.program(schedule, tf.constant([first, last]), mechanism, secret)

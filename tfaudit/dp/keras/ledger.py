@@ -69,6 +69,7 @@ class _History:
     charges: dict[int, Charge] = dataclasses.field(default_factory=dict)
     values: set[str] = dataclasses.field(default_factory=set)
     in_training: bool = False
+    latest: str = ""  # The digest at the last review, whether it is explained or not.
 
     def add(self, charges: Iterable[Charge]) -> None:
         for charge in charges:
@@ -120,18 +121,18 @@ class Ledger(tf.train.experimental.PythonState):
         return [charge.spend for charge in self.charges()]
 
     @contextlib.contextmanager
-    def training(self) -> Iterator[None]:
-        """While `fit` runs, all that happens to the weights follows from its steps."""
+    def training(self) -> Iterator[list[Charge]]:
+        """While `fit` runs, all that happens to the weights follows from its steps. Gives the
+        charges from before."""
         trained = self._model.trainable_weights  # Freezing one later does not stop its training.
-        self._add(self.charges(), trained)
-        digests = {id(variable): _digest(variable.numpy()) for variable in self._model.weights}
-        for variable in self._model.weights:
-            _history(variable).values.add(digests[id(variable)])
-        self._training = [(variable, digests[id(variable)]) for variable in trained]
+        self._add(before := self.charges(), trained)
+        for history in map(_history, self._model.weights):
+            history.values.add(history.latest)
+        self._training = [(variable, _history(variable).latest) for variable in trained]
         for history in self._histories_in_training():
             history.in_training = True
         try:
-            yield
+            yield before
         finally:
             self.stamp()
             self.charges()
@@ -148,8 +149,8 @@ class Ledger(tf.train.experimental.PythonState):
             return
         for variable, start in self._training:
             values = variable.numpy()
-            changed = _digest(values) != start and np.isfinite(values).all()
-            if changed and (marked := stamped(values)) is not None:
+            due = not has_stamp(values) and _digest(values) != start and np.isfinite(values).all()
+            if due and (marked := stamped(values)) is not None:
                 variable.assign(marked)
 
     def charge(self, charge: Charge) -> None:
@@ -168,10 +169,9 @@ class Ledger(tf.train.experimental.PythonState):
         """Takes these charges, and those already known, as the whole story of today's weights."""
         known = [charge for charge in self.charges() if not charge.unknown]
         self._own.charges, variables = {}, self._involved()
-        for variable in self._model.weights:
-            history = _history(variable)
+        for history in map(_history, self._model.weights):
             history.charges = {}
-            history.values.add(_digest(variable.numpy()))
+            history.values.add(history.latest)
         self._add([*known, *charges], variables)
 
     def serialize(self) -> str:
@@ -180,7 +180,7 @@ class Ledger(tf.train.experimental.PythonState):
         saved: dict[str, Any] = {"trained": {}, "frozen": {}}
         involved, merged = set(map(id, self._involved())), set(map(id, self._under_lora()))
         for place, variable in enumerate(self._model.weights if charges else ()):
-            digest = None if id(variable) in merged else _digest(variable.numpy())
+            digest = None if id(variable) in merged else _history(variable).latest
             saved["trained" if id(variable) in involved | merged else "frozen"][place] = digest
         return json.dumps({"format": FORMAT_VERSION, "charges": charges, **saved})
 
@@ -201,7 +201,7 @@ class Ledger(tf.train.experimental.PythonState):
                 history.values.clear()
                 continue
             if not _review(variable):  # With skip_mismatch, it may keep today's values.
-                history.values.add(_digest(variable.numpy()))
+                history.values.add(history.latest)
             history.values.add(digests[place])
         self._add(charges, [places[place] for place in places.keys() & saved["trained"].keys()])
 
@@ -244,7 +244,8 @@ class Ledger(tf.train.experimental.PythonState):
 def _review(variable: keras.Variable) -> str | None:
     """Brings a variable's history up to date. If it does not explain today's values, says why."""
     history, values = _history(variable), variable.numpy()
-    if (digest := _digest(values)) in history.values:
+    digest = history.latest = _digest(values)
+    if digest in history.values:
         return None
     varied = values.size and values.min() != values.max()  # Many variables start as constants.
     if history.in_training:

@@ -192,7 +192,6 @@ class PrivateModel(keras.Model):
 
         self._build_for(examples)
         program = self._training.program(examples, epoch, chunk_size, self._problems())
-        run = FitCall(self, program, self._ledger, epoch, steps, delta, held_out)
         if not isinstance(callbacks, keras.callbacks.CallbackList):
             callbacks = keras.callbacks.CallbackList(
                 callbacks, True, verbose != 0, self, verbose=verbose, epochs=epochs, steps=steps
@@ -205,7 +204,9 @@ class PrivateModel(keras.Model):
             validation_freq,
             {"batch_size": validation_batch_size or batch_size, "steps": validation_steps},
         )
-        with self._ledger.training():
+        with self._ledger.training() as before:
+            rng = self.optimizer.randomness.generator(1 + len(before))
+            run = FitCall(self, program, self._ledger, epoch, steps, delta, held_out, rng)
             try:
                 self._train(run, monitor, range(initial_epoch, epochs), target_epsilon)
             except BaseException:
@@ -215,10 +216,8 @@ class PrivateModel(keras.Model):
 
     def _build_for(self, examples: Examples) -> None:
         strategy = self.model.distribute_strategy
-        validation.validate_strategy(
-            self.distribute_strategy, self.model, self.optimizer.inner_optimizer
-        )
-        validation.validate_strategy(strategy, self.model, self.optimizer.inner_optimizer)
+        for one in (self.distribute_strategy, strategy):
+            validation.validate_strategy(one, self.model, self.optimizer.inner_optimizer)
         with strategy.scope():
             if not self.built:  # From shapes alone, so that no layer learns from a real record.
                 self(preflight.synthetic(examples).as_tensors()["x"])

@@ -17,15 +17,15 @@ def stamped(values: np.ndarray) -> np.ndarray | None:
     bits = math.ceil(len(_SIGNATURE) / max(values.size, 1))
     if values.dtype not in (np.float32, np.float64) or bits > _MOST_BITS_PER_VALUE:
         return None
-    pattern = np.resize(_SIGNATURE, (math.ceil(len(_SIGNATURE) / bits), bits)) @ 2 ** np.arange(
-        bits
-    )
+    count = math.ceil(len(_SIGNATURE) / bits)
+    pattern = np.resize(_SIGNATURE, (count, bits)) @ 2 ** np.arange(bits)
     copy = np.array(values, order="C")
-    words = copy.reshape(-1).view(f"i{values.itemsize}")[: len(pattern)]
+    words = copy.reshape(-1).view(f"i{values.itemsize}")[:count]
     words[:] = words >> bits << bits | pattern
     return copy
 
 
 def has_stamp(values: np.ndarray) -> bool:
-    marked = stamped(values)
-    return marked is not None and np.array_equal(marked, values)
+    first = values.flat[: len(_SIGNATURE)]
+    marked = stamped(first)
+    return marked is not None and np.array_equal(marked, first)
