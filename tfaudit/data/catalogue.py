@@ -50,7 +50,7 @@ def load_tfds(
     require_enough(size, splits.total_num_examples)
     split = "train" if "train" in splits else next(iter(splits))
     limit = size or DEFAULT_SIZE
-    rows = _rows(builder, split, _undecoded(features, inputs))
+    rows = _rows(builder, split, inputs)
     rows = rows.filter(lambda row: tf.reduce_any(tf.cast(row[label], tf.int32) == chosen))
     dataset = rows.take(limit).map(
         lambda row: (_as_input(name, features[inputs], row[inputs]), row[label]), tf.data.AUTOTUNE
@@ -80,14 +80,16 @@ def _ships_with_tfds(name: str) -> bool:
     return module.startswith("tensorflow_datasets.") and ".core." not in module
 
 
-def _rows(builder: Any, split: str, decoders: dict[str, Any]) -> Any:
-    """The split as a tf.data set, which TFDS does not offer for files in array_record."""
+def _rows(builder: Any, split: str, inputs: str) -> Any:
+    """The split as a tf.data set, with its images undecoded."""
     import tensorflow as tf
     import tensorflow_datasets as tfds
 
+    is_image = isinstance(builder.info.features[inputs], tfds.features.Image)
+    decoders = {inputs: tfds.decode.SkipDecoding()} if is_image else {}
     if builder.info.file_format != tfds.core.FileFormat.ARRAY_RECORD:
         return builder.as_dataset(split, decoders=decoders)
-    raw = tfds.decode.DeserializeMethod.RAW_BYTES
+    raw = tfds.decode.DeserializeMethod.RAW_BYTES  # TFDS offers no tf.data set for this format.
     source = builder.as_data_source(split, deserialize_method=raw)
     return tf.data.Dataset.from_generator(
         lambda: iter(source), output_signature=tf.TensorSpec((), tf.string)
@@ -138,13 +140,6 @@ def _supervised_keys(name: str, info: Any) -> tuple[str, str]:
     if not named or not is_label(keys[1]):
         raise SettingError(f"{name} is not a classification set with one input and one label.")
     return keys[0], keys[1]
-
-
-def _undecoded(features: Any, inputs: str) -> dict[str, Any]:
-    import tensorflow_datasets as tfds
-
-    is_image = isinstance(features[inputs], tfds.features.Image)
-    return {inputs: tfds.decode.SkipDecoding()} if is_image else {}
 
 
 def _as_input(name: str, feature: Any, value: Any) -> Any:

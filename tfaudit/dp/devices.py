@@ -12,6 +12,7 @@ from tfaudit.dp.gradients.rules import rule_for
 from tfaudit.dp.gradients.scope import ExampleScope
 from tfaudit.dp.layers import unique_layers
 from tfaudit.dp.validation import trace_problems
+from tfaudit.internals import nodes_of
 from tfaudit.mechanism.config import DPConfig
 
 XLA_ERRORS = (tf.errors.InvalidArgumentError, tf.errors.UnimplementedError)
@@ -59,12 +60,12 @@ def survey(model: keras.Layer, forward: Callable[[Any], Any], one_example: Any) 
     specs = tf.nest.map_structure(lambda x: tf.TensorSpec(x.shape, x.dtype), one_example)
     weights = [tf.convert_to_tensor(variable.value) for variable in model.trainable_variables]
     graph = tf.function(traced, autograph=False).get_concrete_function(specs).graph
-    found, layers = graphs.operations(graph), unique_layers(model)
+    nodes, layers = nodes_of(graph), unique_layers(model)
     tensors = [t for op in graph.get_operations() if op.type not in _VIEWS for t in op.outputs]
-    varies, flows = graphs.has_varying_shapes(graph), graphs.has_control_flow(found)
+    varies, flows = graphs.has_varying_shapes(graph), graphs.has_control_flow(nodes)
 
     # Where the loss takes a gradient itself, or shapes vary, no rule applies.
-    general = varies or any("gradient" in op.name for op in found)
+    general = varies or any("gradient" in node.name for node in nodes)
     never_explicit = {
         id(getattr(layer, rule.weight))
         for layer in layers
@@ -76,22 +77,22 @@ def survey(model: keras.Layer, forward: Callable[[Any], Any], one_example: Any) 
         math.prod(v.shape) for v in model.trainable_variables if id(v) not in never_explicit
     )
     # On a CPU, XLA speeds up everything but convolutions and pooling, which it slows severalfold.
-    slow = not has_gpu() and any(op.type.startswith(_SLOW_IN_CPU_XLA) for op in found)
+    slow = not has_gpu() and any(node.op.startswith(_SLOW_IN_CPU_XLA) for node in nodes)
     compiles = (
         all(layer.supports_jit for layer in layers)
-        and not any(op.type.startswith(_NOT_IN_XLA) for op in found)
+        and not any(node.op.startswith(_NOT_IN_XLA) for node in nodes)
         and not any(tensor.dtype == tf.string for tensor in tensors if tensor.op.type != "Const")
         and not varies
     )
-    unkeyed = any(op.type.startswith(("Random", "Truncated", "Multinomial")) for op in found)
+    unkeyed = any(node.op.startswith(("Random", "Truncated", "Multinomial")) for node in nodes)
     keyed = scopes[-1].draws > 0
     return Survey(
         floats,
         prefers_xla=compiles and not slow,
         stacks=not (flows or varies or keyed or unkeyed),
         is_random=keyed or unkeyed,
-        repeatable=not (unkeyed or (keyed and flows) or any("PyFunc" in op.type for op in found)),
-        problems=list(trace_problems(model, scopes[-1], graph, found)),
+        repeatable=not (unkeyed or (keyed and flows) or any("PyFunc" in n.op for n in nodes)),
+        problems=list(trace_problems(model, scopes[-1], graph, nodes)),
     )
 
 

@@ -1,6 +1,7 @@
 """What cannot be trained privately: each problem by name, with its remedy."""
 
 from collections.abc import Collection, Iterable, Iterator
+from typing import Any
 
 import keras
 import tensorflow as tf
@@ -70,13 +71,13 @@ def _layer_problem(layer: keras.Layer) -> str | None:
 
 
 def trace_problems(
-    model: keras.Layer, scope: ExampleScope, graph: tf.Graph, found: list[graphs.Operation]
+    model: keras.Layer, scope: ExampleScope, graph: tf.Graph, nodes: list[Any]
 ) -> Iterator[str]:
     """What showed while the loss of one example was traced into `graph`."""
     named = [layer for _, layer in walk(model) if _layer_problem(layer)]
     weights = {id(v) for v in model.weights} - {id(v) for layer in named for v in layer.weights}
     changed = [variable.path for variable in scope.written if id(variable) in weights]
-    for name in [*changed, *(op.name for op in graphs.writes(found))]:
+    for name in [*changed, *graphs.writes(nodes)]:
         yield (
             f"The model changes {name} while it reads training data, which would store that "
             "data without noise. Freeze the layer, or remove the update."

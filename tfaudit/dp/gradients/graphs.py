@@ -1,11 +1,11 @@
 """What a traced graph does, in its loops, branches and called functions too."""
 
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any
 
 import tensorflow as tf
 
-from tfaudit.internals import nodes_of, takes_resource
+from tfaudit.internals import takes_resource
 
 # Any other operation on a variable, a table or a queue is taken to change it.
 _READS = (
@@ -14,24 +14,13 @@ _READS = (
 )
 
 
-class Operation(NamedTuple):
-    """One node of a graph."""
-
-    type: str
-    name: str
+def writes(nodes: Iterable[Any]) -> list[str]:
+    """The names of the nodes that may store something for later."""
+    return [node.name for node in nodes if node.op not in _READS and takes_resource(node.op)]
 
 
-def operations(graph: tf.Graph) -> list[Operation]:
-    return [Operation(node.op, node.name) for node in nodes_of(graph)]
-
-
-def writes(found: Iterable[Operation]) -> list[Operation]:
-    """The operations that may store something for later."""
-    return [op for op in found if op.type not in _READS and takes_resource(op.type)]
-
-
-def has_control_flow(found: Iterable[Operation]) -> bool:
-    return any(op.type.endswith(("While", "If", "Case")) for op in found)
+def has_control_flow(nodes: Iterable[Any]) -> bool:
+    return any(node.op.endswith(("While", "If", "Case")) for node in nodes)
 
 
 def has_varying_shapes(graph: tf.Graph) -> bool:

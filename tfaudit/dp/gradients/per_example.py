@@ -22,7 +22,7 @@ from tfaudit.dp.gradients.shortcuts import InexactError, Shortcuts
 from tfaudit.dp.gradients.trunk import find_trunk, run_trunk
 from tfaudit.dp.validation import layer_problems, refuse, trace_problems
 from tfaudit.errors import SettingError
-from tfaudit.internals import NOT_INLINED, replaced
+from tfaudit.internals import NOT_INLINED, nodes_of, replaced
 
 Loss = Callable[[Any], tf.Tensor]
 """Calls the model on a batch (any nest of tensors) and returns its loss."""
@@ -141,12 +141,12 @@ def _trace(
                 changes.enter_context(replaced(layer, "call", call))
             total = scope.run(loss, tf.nest.map_structure(lambda part: part[None], example))
 
-        found = graphs.operations(graph)
-        refuse(trace_problems(model, scope, graph, found))
+        nodes = nodes_of(graph)
+        refuse(trace_problems(model, scope, graph, nodes))
         shortcuts.require_exact()
         # TensorFlow cannot vectorize the gradient of a loop or a branch, for XLA or with masks.
         facts["vectorizes"] = not (
-            graphs.has_control_flow(found) or graphs.has_varying_shapes(graph)
+            graphs.has_control_flow(nodes) or graphs.has_varying_shapes(graph)
         )
         facts["is_random"] = scope.draws > 0
 

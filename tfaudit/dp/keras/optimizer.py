@@ -181,19 +181,16 @@ def private_step(
     )
 
     def fetch(positions: tf.Tensor) -> tuple[Any, tf.Tensor]:
-        return tf.nest.map_structure(
-            lambda part: tf.gather(part, positions), padded
-        ), positions >= 0
+        examples = tf.nest.map_structure(lambda part: tf.gather(part, positions), padded)
+        return examples, positions >= 0
 
     mark_unknown(model, OWN_LOOP)
     randomness, (index, _) = optimizer.randomness, replica()
     step = PrivateStep(model, lambda examples: loss(*examples), chunk_size, xla=True)
     mechanism = Mechanism.of(batch_size=batch_size, **randomness.loop_settings)
     secret = tf.constant(randomness.loop_secret + np.array([[0], [index]], np.uint32))  # Own masks.
-    number, own = (
-        tf.convert_to_tensor(randomness.loop_steps.assign_add(1)),
-        Batch(fetch, 0, size, size),
-    )
+    number = tf.convert_to_tensor(randomness.loop_steps.assign_add(1))
+    own = Batch(fetch, 0, size, size)
     InPlace(model, optimizer.inner_optimizer).on_replica(
         lambda weights: step.gradient(weights, own, mechanism, secret, number, leads=index == 0)
     )
