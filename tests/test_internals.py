@@ -8,6 +8,7 @@ import re
 
 import keras
 import numpy as np
+import pytest
 import tensorflow as tf
 from keras import layers
 
@@ -144,3 +145,12 @@ def test_the_stages_of_a_pipeline():
     assert found == [("Batch", 4), ("Map", None), ("Shuffle", False), ("Repeat", 3)]
     assert stages[1].functions[0][0] is abs
     assert internals.stage_of(rows).setting[0].numpy().tolist() == [5, 6]
+
+
+def test_cause_of_leaves_out_what_keras_adds_to_an_error():
+    def fail(x):
+        raise ValueError("The cause.")
+
+    with pytest.raises(ValueError, match="Lambda") as caught:
+        keras.layers.Lambda(fail)(tf.ones((1, 1)))
+    assert internals.cause_of(caught.value) == "The cause."

@@ -41,6 +41,11 @@ def layers_in(layer: keras.Layer, recursive: bool = True) -> list[keras.Layer]:
     return list(layer._flatten_layers(include_self=False, recursive=recursive))
 
 
+def cause_of(error: Exception) -> str:
+    """Keras puts an error's cause in bold, below a line that only names the layer."""
+    return str(error).split("\x1b[1m")[-1].split("\x1b[0m")[0].strip()
+
+
 def own_trainable_variables(layer: keras.Layer) -> list[keras.Variable]:
     return list(layer._trainable_variables)
 

@@ -17,6 +17,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from tfaudit.errors import SettingError
+from tfaudit.internals import cause_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,9 +87,7 @@ def explained(what: str) -> Iterator[None]:
     except SettingError:
         raise
     except Exception as error:
-        # Keras puts the cause in bold, below a line that only names the layer.
-        text = str(error).split("\x1b[1m")[-1].split("\x1b[0m")[0].strip()
-        line = (text.splitlines() or [""])[0]
+        line = (cause_of(error).splitlines() or [""])[0]
         raise SettingError(f"{what}: {type(error).__name__}: {line}") from error
 
 

@@ -16,7 +16,7 @@ from tfaudit.dp.gradients.scope import ExampleScope
 from tfaudit.dp.keras.examples import Examples
 from tfaudit.dp.layers import unique_layers
 from tfaudit.dp.step import PrivateStep
-from tfaudit.internals import replaced
+from tfaudit.internals import cause_of, replaced
 
 _SAMPLE_SIZE = 12
 _COMPARED = 2
@@ -124,10 +124,8 @@ class Checks:
             with tf.device("CPU"):  # A GPU checks no index.
                 scope.run(self.loss, self.examples.take(rows).as_tensors())
         except Exception as error:  # The user's layers and loss may raise anything.
-            reason = str(error).split("\x1b[1m")[-1].split("\x1b[0m")[0].split("}} ")[-1].strip()
-            return (
-                reason.split("\n")[0].split("  Label values")[0].split(" [Op:")[0].rstrip(".") + "."
-            )
+            line = cause_of(error).split("}} ")[-1].strip().split("\n")[0]
+            return line.split("  Label values")[0].split(" [Op:")[0].rstrip(".") + "."
         return None
 
     def loss_problems(self) -> Iterator[str]:
