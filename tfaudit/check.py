@@ -7,12 +7,17 @@ import tfaudit
 from tfaudit import cli
 from tfaudit.mechanism.samplers.base import SAMPLERS
 
+DEFAULTS = tfaudit.check_trainer.__kwdefaults__ or {}
 FLAGS = cli.Flags()
 FLAGS.add("trainer", str, None, "FILE.py:FUNCTION, called as train(model, loss, x, y, config).")
 FLAGS.add("python", str, None, "The interpreter that runs the trainer.")
-FLAGS.add("sampling", str, "poisson", f"What the trainer claims: {' or '.join(SAMPLERS)}.")
-FLAGS.add("alpha", float, 1e-6, "The chance of any false finding.")
-FLAGS.add("trial_timeout", float, 120, "Seconds after which a probe counts as hung.")
+FLAGS.add(
+    "sampling", str, DEFAULTS["sampling"], f"What the trainer claims: {' or '.join(SAMPLERS)}."
+)
+FLAGS.add("alpha", float, DEFAULTS["alpha"], "The chance of any false finding.")
+FLAGS.add(
+    "trial_timeout", float, DEFAULTS["trial_timeout"], "Seconds after which a probe counts as hung."
+)
 FLAGS.add("output_dir", str, None, "Gets result.json and report.html.")
 
 

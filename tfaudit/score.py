@@ -11,12 +11,13 @@ from tfaudit.data.files import read_scores
 from tfaudit.trials.digests import fingerprint
 from tfaudit.trials.folders import DefaultFolder
 
+DEFAULTS = tfaudit.audit_scores.__kwdefaults__ or {}
 FLAGS = cli.Flags()
 FLAGS.add("scores", str, None, "The file of scores.")
 FLAGS.add("claimed_epsilon", float, None, "The claim to test.")
-FLAGS.add("alpha", float, 0.05, "The chance that the bound is wrong.")
-FLAGS.add("delta", float, 1e-5, "The δ of the claim.")
-FLAGS.add("group_size", int, 1, "In how many records the data sets differ.")
+FLAGS.add("alpha", float, DEFAULTS["alpha"], "The chance that the bound is wrong.")
+FLAGS.add("delta", float, DEFAULTS["delta"], "The δ of the claim.")
+FLAGS.add("group_size", int, DEFAULTS["group_size"], "In how many records the data sets differ.")
 FLAGS.add("threshold", float, None, "One that was chosen without these scores.")
 FLAGS.add("output_dir", str, None, "Gets result.json and report.html.")
 
