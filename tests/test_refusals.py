@@ -10,6 +10,7 @@ from oracles import flat, linear, private
 import tfaudit
 from tfaudit import SettingError
 from tfaudit.data.datasets import to_arrays
+from tfaudit.dp.keras import preflight
 
 RNG = np.random.default_rng(0)
 X, Y = RNG.normal(size=(12, 4)).astype("float32"), np.arange(12) % 2
@@ -320,3 +321,13 @@ def test_a_data_set_past_the_limit_is_refused_without_being_read():
     huge = huge.map(lambda x: (tf.ensure_shape(x, [4]) * tf.ones((1000, 1)), 0))
     assert "values" in refusal(net(shape=(1000, 4)), SPARSE, huge)
     assert not read
+
+
+@pytest.mark.parametrize("shape", [(300_000,), (9_000, 40), (3_000, 100), (9_000, 5, 8), (1, 3)])
+@pytest.mark.parametrize("gap", [0, np.nan, np.inf, -np.inf])
+def test_extreme_records_are_found_across_blocks(shape, gap):
+    part = np.random.default_rng(0).integers(10**4, size=shape).astype(np.float32)  # With ties.
+    part.flat[-2] = gap
+    table = part if shape[-1] in (3, 40) else part.reshape(-1, 1)
+    ends = np.r_[table.argmin(0), table.argmax(0)] // (len(table) // len(part))
+    assert preflight._extreme_rows(part) == ends.tolist()
