@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, ClassVar, NamedTuple, TypeVar, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -12,8 +12,12 @@ from scipy import special
 
 from tfaudit.attacks.canaries import CanarySet
 from tfaudit.attacks.geometry import quiet_directions
+from tfaudit.attacks.lottery import Lottery
 from tfaudit.errors import SettingError
+from tfaudit.mechanism.config import DPConfig
 from tfaudit.mechanism.neighbours import Change, Neighbours
+from tfaudit.tasks.base import Task
+from tfaudit.tasks.classification import Classification
 from tfaudit.trials.jobs import Query, Start
 
 if TYPE_CHECKING:
@@ -22,6 +26,7 @@ if TYPE_CHECKING:
     from tfaudit.attacks.frozen import FrozenSplit
 
 ValidRange = tuple[float, float] | None
+_Kept = TypeVar("_Kept")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,6 +37,7 @@ class AttackerView:
         classes: the name of each of the model's outputs.
         model: None where the trainer takes arrays.
         split: its frozen front and its trainable rest, if it has both.
+        task: how its outputs are read.
     """
 
     x: np.ndarray
@@ -39,7 +45,14 @@ class AttackerView:
     classes: tuple[object, ...]
     model: "keras.Model | None" = None
     split: "FrozenSplit | None" = None
-    _quiet: dict[object, np.ndarray] = dataclasses.field(default_factory=dict)
+    task: Task = dataclasses.field(default_factory=lambda: Classification(2))
+    _kept: dict[object, object] = dataclasses.field(default_factory=dict)
+
+    def remembered(self, key: object, make: Callable[[], _Kept]) -> _Kept:
+        """What `make` gave for this key, so that the audits of a sweep pay once."""
+        if key not in self._kept:
+            self._kept[key] = make()
+        return cast(_Kept, self._kept[key])
 
     @property
     def keras_model(self) -> "keras.Model":
@@ -68,17 +81,18 @@ class AttackerView:
     ) -> np.ndarray:
         """Inputs along the lowest-variance directions: [norms, count, ...].
 
-        Norms are multiples of a typical record's. The result is kept, so a sweep pays once.
+        Norms are multiples of a typical record's.
         """
         self.require_continuous_inputs()
-        if (key := (count, norms, valid_range)) not in self._quiet:
+
+        def make() -> np.ndarray:
             directions = quiet_directions(self.matrix, count)
             wanted = np.multiply.outer(np.array(norms, np.float32) * self.typical_norm, directions)
             wanted = wanted.reshape(-1, directions.shape[1])
             inputs = self.split.reach(wanted, self.x, valid_range) if self.split else wanted
-            inputs = inputs.reshape(len(norms), count, *self.x.shape[1:])
-            self._quiet[key] = within(inputs, valid_range)
-        return self._quiet[key]
+            return within(inputs.reshape(len(norms), count, *self.x.shape[1:]), valid_range)
+
+        return self.remembered((count, norms, valid_range), make)
 
     @functools.cached_property
     def _takes_ids(self) -> bool:
@@ -113,8 +127,9 @@ class AttackContext(NamedTuple):
     Attributes:
         rng: the source of all that the attack draws, so that the same seed gives the same poison.
         clean_logits: trains one model on clean data, apart from all trials, and queries it.
-        size: how many records a paired attack's poison must have.
+        size: how many records one poison must have. 0 leaves that to a pool.
         start: where training starts, unless that is crafted for each candidate.
+        config: the training that is claimed.
     """
 
     neighbours: Neighbours
@@ -122,6 +137,7 @@ class AttackContext(NamedTuple):
     clean_logits: Callable[[np.ndarray], np.ndarray]
     size: int = 1
     start: Start = Start()
+    config: DPConfig = DPConfig()
 
 
 class Candidate(NamedTuple):
@@ -151,7 +167,7 @@ class Attack:
 
     Attributes:
         name: as in `--attack`, and in the report. By default the class's own.
-        design: the experiment that it plans for: "paired" or "one run".
+        design: the experiment that it plans for: "pool", "paired" or "one run".
         white_box: whether it reads or pushes single weights, which only the engine lets it do.
         runs: how many models a one-run attack trains.
         tune: whether calibration may fit a score of its own to what the query reads.
@@ -166,8 +182,9 @@ class Attack:
     def __init_subclass__(cls) -> None:
         cls.name = vars(cls).get("name", cls.__name__)
 
-    def plan(self, view: AttackerView, context: AttackContext) -> Sequence[Candidate] | CanarySet:
-        """For paired trials, the candidates that calibration picks from; for one run, canaries."""
+    def plan(self, view: AttackerView, context: AttackContext) -> Sequence[Candidate] | CanarySet | Lottery:
+        """For paired trials, the candidates that calibration picks from. For one run, canaries.
+        For a pool, a lottery."""
         raise SettingError(f"The {self.name} attack must define plan(self, view, context).")
 
     def sizes(self) -> tuple[int, ...]:

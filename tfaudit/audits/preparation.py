@@ -62,10 +62,9 @@ def prepare(
     """What the attacker works on, and what the trainer gets."""
     trainer = settings.trainer
     if build_model is None:
-        view = AttackerView(records.x, records.y, records.classes)
-        return view, TrainingSetup(
-            view.x, view.y, Classification(len(view.classes)), trainer=trainer
-        )
+        task = Classification(len(records.classes))
+        view = AttackerView(records.x, records.y, records.classes, task=task)
+        return view, TrainingSetup(view.x, view.y, task, trainer=trainer)
 
     from tfaudit.attacks import frozen
     from tfaudit.dp.validation import validate_model
@@ -86,8 +85,8 @@ def prepare(
     elif settings.neighbours.blanks:
         _require_silent_blanks(model, records.x)
     y, classes = _fit_labels(records, max(width, 2))
-    view = AttackerView(records.x, y, classes, model, frozen.split_frozen(model))
     task = Classification(len(classes), gives_probabilities(model, records.x))
+    view = AttackerView(records.x, y, classes, model, frozen.split_frozen(model), task)
     x = records.x
     if trainer is None and view.split:
         # Frozen layers run once, not in every step of every trial.

@@ -1,6 +1,11 @@
-"""Figures that assume a shape of trade-off curve. None of them may stand in `epsilon_lower`."""
+"""Trade-off curves: the highest hit rate that a claim allows at each rate of false alarms.
+
+To refute a curve assumes nothing. To turn one into an ε assumes its shape, and no such figure may
+stand in `epsilon_lower`.
+"""
 
 import dataclasses
+import functools
 import math
 
 import numpy as np
@@ -8,11 +13,12 @@ from numpy.typing import ArrayLike
 from scipy import optimize, special
 
 from tfaudit.bounds.lower import Rates
-from tfaudit.mechanism import accounting
+from tfaudit.mechanism import accounting, groups
 from tfaudit.mechanism.config import DPConfig
 from tfaudit.mechanism.neighbours import Neighbours
 
 _EPSILONS = np.concatenate([np.linspace(0, 4, 161), np.linspace(4.1, 16, 80)])
+_LARGEST_EXACT_GROUP = 32
 
 
 def gaussian_shift(rates: Rates) -> np.ndarray:
@@ -40,10 +46,19 @@ def allowed_hit_rate(
     rate = np.asarray(rate_without, float)
     if config.noise_multiplier < accounting.NOISE_RANGE[0]:
         return np.ones_like(rate)
-    losses = accounting.loss_distribution((accounting.spend_of(config),), neighbours)
-    return hit_rate_under(
-        _EPSILONS, np.asarray(losses.get_delta_for_epsilon(_EPSILONS)), group_size, rate
-    )
+    deltas, repeats = _deltas(config, neighbours, group_size)
+    return hit_rate_under(_EPSILONS, deltas, repeats, rate)
+
+
+@functools.lru_cache(maxsize=8)
+def _deltas(config: DPConfig, neighbours: Neighbours, group_size: int) -> tuple[np.ndarray, int]:
+    """The δ at each ε of one change to the data, and how many such changes make the group."""
+    spend = accounting.spend_of(config)
+    if 1 < group_size <= _LARGEST_EXACT_GROUP and config.sampler.independent and spend.rate < 1:
+        # To replace a group is to remove one, and to add another.
+        return groups.group_deltas(spend, group_size, _EPSILONS), 1 if neighbours.blanks else 2
+    losses = accounting.loss_distribution((spend,), neighbours)
+    return np.asarray(losses.get_delta_for_epsilon(_EPSILONS)), group_size
 
 
 def hit_rate_under(

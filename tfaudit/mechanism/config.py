@@ -75,3 +75,9 @@ class DPConfig:
     @property
     def steps(self) -> int:
         return int(self.epochs) * self.steps_per_epoch
+
+    @property
+    def ideal_signal(self) -> float:
+        """By how many deviations of the noise one record can move the final model."""
+        noise = self.noise_multiplier * math.sqrt(self.steps)
+        return self.sampling_rate * self.steps / max(noise, 1e-9)

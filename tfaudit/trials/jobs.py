@@ -27,6 +27,7 @@ class TrainingSetup:
         keras_state: what a worker must share with this process to build the same model.
         likeness: tells whether it did.
         optimizer: the engine's, as Keras serializes it. By default SGD at the config's rate.
+        candidates: the inputs of a canary pool. Jobs name them by row, so they travel only once.
     """
 
     x: np.ndarray
@@ -38,6 +39,7 @@ class TrainingSetup:
     keras_state: KerasState | None = None
     likeness: Likeness | None = None
     optimizer: dict[str, Any] | None = None
+    candidates: np.ndarray | None = None
 
     @property
     def accuracy_rows(self) -> np.ndarray:
@@ -61,16 +63,19 @@ class Query(NamedTuple):
         queries: inputs whose logits are wanted.
         contrast: weights on those logits. The weights' change along its gradient is wanted.
         coordinates: positions among all trainable weights whose change is wanted.
+        candidates: whether the logits of all the setup's candidates are wanted, and not only those
+            of the `queries`, which are then the first few.
     """
 
     queries: np.ndarray
     contrast: np.ndarray | None = None
     coordinates: np.ndarray | None = None
+    candidates: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
 class Arm:
-    """One data set and one way to train on it. All its trials are identically distributed.
+    """One data set and one way to train on it. Its trials differ by chance alone.
 
     `pushes` holds -1, 0 or 1 for each of the query's coordinates: a record whose gradient is
     that many clip norms there, and zero elsewhere.
@@ -84,12 +89,27 @@ class Arm:
     pushes: np.ndarray | None = None
 
 
+class Deal(NamedTuple):
+    """The candidates that join one trial: each one's slot, its row among them, and its label."""
+
+    slots: np.ndarray
+    rows: np.ndarray
+    y: np.ndarray
+
+
 class Job(NamedTuple):
-    """Some trials of one arm. Each draws all its randomness from (*entropy, trial)."""
+    """Some trials of one arm. Each draws all its randomness from (*entropy, trial).
+
+    `deals` has one for each trial, if any. It overrides the arm's change.
+    """
 
     arm: Arm
     entropy: tuple[int, ...]
     trials: tuple[int, ...]
+    deals: tuple[Deal, ...] = ()
+
+    def dealt(self) -> list[Deal | None]:
+        return list(self.deals or [None] * len(self.trials))
 
     def rngs(self) -> list[np.random.Generator]:
         return [np.random.default_rng([*self.entropy, trial]) for trial in self.trials]

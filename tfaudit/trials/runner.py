@@ -1,17 +1,19 @@
 """Gets the trials that an audit asks for: from the store if they are done, else from a pool."""
 
+import collections
 import enum
 import math
 import time
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from tfaudit.errors import SettingError
-from tfaudit.trials.jobs import Arm, Job, Observation
+from tfaudit.trials.jobs import Arm, Deal, Job, Observation
 from tfaudit.trials.pools.local import Pool
+from tfaudit.trials.stopping import INTERRUPTED, Stop
 from tfaudit.trials.store import Store, Trial
 
 _JOB_SECONDS = 0.5  # Long enough to hide the overhead, short enough to lose little to a crash.
@@ -28,15 +30,37 @@ class Progress:
 
     def advance(self, models: int, *, reused: bool) -> None: ...
 
+    def proven(self, epsilon: float) -> None:
+        """The lower bound so far."""
+
     def close(self) -> None: ...
 
 
 class Request(NamedTuple):
-    """The first `trials` trials of an arm, each reduced to the numbers that are kept."""
+    """The first `trials` trials of an arm, each reduced, in order, to the numbers that are kept.
+
+    Attributes:
+        deal: from a trial's number to the candidates that join it.
+        learned: all that `reduce` has learned from the trials so far. It is stored with them.
+    """
 
     arm: Arm
     trials: int
     reduce: Callable[[Observation], np.ndarray]
+    deal: Callable[[int], Deal] | None = None
+    learned: Callable[[], np.ndarray] | None = None
+
+
+class Round(NamedTuple):
+    """The trials of one number, one for each request.
+
+    Attributes:
+        forfeited: whether one had to be begun again, by code that does not repeat itself. How the
+            first attempt was going may be why it was cut off, so the second proves nothing.
+    """
+
+    trials: list[Trial]
+    forfeited: bool
 
 
 class OutOfTimeError(Exception):
@@ -65,14 +89,15 @@ class TrialRunner:
         self.store, self.progress = store, progress
         self.models_reused = 0
         self._pool, self._seed, self._recheck = pool, seed, recheck
-        self._counted: dict[str, int] = {}
+        self._runs_users_code, self._repeats_itself = recheck is not Recheck.NEVER, True
+        self._counted: collections.Counter[str] = collections.Counter()
         self._unchecked: list[tuple[Request, int, np.ndarray]] = []
         self._trial_seconds = math.inf
         self._busy_until = 0.0
 
     @property
     def models_used(self) -> int:
-        return sum(self._counted.values())
+        return self._counted.total()
 
     @property
     def workers(self) -> int:
@@ -82,70 +107,125 @@ class TrialRunner:
         """All that were observed, by the name of their arm."""
         return {arm: list(self.store.trials(arm, n).values()) for arm, n in self._counted.items()}
 
+    def rng(self, name: str, trial: int) -> np.random.Generator:
+        """For what the auditor draws. It shares nothing with the trial's own randomness."""
+        return np.random.default_rng([257, *self._entropy(name), 257, trial])
+
     def observe(self, requests: Sequence[Request], deadline: float = math.inf) -> list[np.ndarray]:
-        """One matrix for each request, with a row for each trial in order."""
-        by_arm = {request.arm.name: request for request in sorted(requests, key=lambda r: r.trials)}
-        missing = self._take_stored(by_arm)
-        for job, finished in self._pool.run(self._jobs(by_arm, missing, deadline)):
+        """One matrix for each request, with a row for each trial. All ask for equally many."""
+        rounds = list(self.rounds(requests, Stop(deadline)))
+        if len(rounds) < requests[0].trials:
+            raise OutOfTimeError
+        columns = zip(*(trials for trials, _ in rounds), strict=True)
+        return [np.stack([trial.numbers for trial in column]) for column in columns]
+
+    def rounds(self, requests: Sequence[Request], stop: Stop) -> Iterator[Round]:
+        """In the order of their numbers, whichever finish first, and only once they are stored."""
+        by_arm = {request.arm.name: request for request in requests}
+        done, missing = self._take_stored(by_arm)
+        forfeited, at = self._forfeited(missing), 0
+        arriving = self._train(by_arm, missing, stop)
+        try:
+            while True:
+                while all(at in trials for trials in done.values()):
+                    yield Round([done[r.arm.name][at] for r in requests], at in forfeited)
+                    at += 1
+                if not (arrived := next(arriving, None)):
+                    return
+                done[arrived[0]].update(arrived[1])
+        finally:
+            arriving.close()
+
+    def _train(
+        self, requests: dict[str, Request], missing: dict[str, list[int]], stop: Stop
+    ) -> Generator[tuple[str, dict[int, Trial]], None, None]:
+        """Reduces and stores each arm's trials in order."""
+        awaited = {name: collections.deque(numbers) for name, numbers in missing.items()}
+        early: dict[tuple[str, int], Observation] = {}
+        for job, finished in self._pool.run(self._jobs(requests, missing, stop)):
             name, now = job.arm.name, time.perf_counter()
             # Workers overlap, so add only the wall-clock time that no other job has claimed.
             seconds, self._busy_until = min(finished.seconds, now - self._busy_until), now
-            trials = {
-                trial: Trial(by_arm[name].reduce(seen), seen.digest)
-                for trial, seen in zip(job.trials, finished.observations, strict=True)
-            }
-            self.store.add(name, trials, seconds)
+            early |= {(name, n): o for n, o in zip(job.trials, finished.observations, strict=True)}
+            request, queue, trials = requests[name], awaited[name], {}
+            while queue and (seen := early.pop((name, queue[0]), None)):
+                trials[queue.popleft()] = Trial(request.reduce(seen), seen.digest)
+            learned = request.learned() if request.learned and trials else None
+            self.store.add(name, trials, seconds, learned)
             if self._trial_seconds == math.inf:
                 self.store.set_note("device", finished.device)
-            self._trial_seconds = finished.seconds / len(trials)
+            self._trial_seconds = finished.seconds / len(job.trials)
             self._counted[name] += len(trials)
             self.progress.advance(len(trials), reused=False)
-        if any(missing.values()):
-            raise OutOfTimeError
-        done = (self.store.trials(r.arm.name, r.trials).values() for r in requests)
-        return [np.stack([trial.numbers for trial in trials]) for trials in done]
+            yield name, trials
 
-    def _take_stored(self, requests: dict[str, Request]) -> dict[str, list[int]]:
-        """Counts the trials that are done, and returns those that are missing."""
-        missing = {}
+    def _take_stored(
+        self, requests: dict[str, Request]
+    ) -> tuple[dict[str, dict[int, Trial]], dict[str, list[int]]]:
+        """The trials that are done, and the numbers of those that are missing."""
+        stored, missing = {}, {}
         for name, request in requests.items():
             self.store.require_same_arm(name, _checksum(request.arm))
-            done = self.store.trials(name, request.trials)
+            done = stored[name] = self.store.trials(name, request.trials)
             missing[name] = [trial for trial in range(request.trials) if trial not in done]
-            reused = max(len(done) - self._counted.get(name, 0), 0)
-            self._counted[name] = self._counted.get(name, 0) + reused
+            reused = max(len(done) - self._counted[name], 0)
+            self._counted[name] += reused
             self.models_reused += reused
             self.progress.advance(reused, reused=True)
-            if reused:
+            if reused and not request.learned:
                 self._unchecked.append((request, min(done), done[min(done)].numbers))
         adding = self._recheck is Recheck.BEFORE_ADDING and any(missing.values())
         if self._unchecked and (adding or self._recheck is Recheck.ALWAYS):
             self._require_same_code(*self._unchecked[0])
             self._unchecked.clear()
-        return missing
+        return stored, missing
+
+    def _forfeited(self, missing: dict[str, list[int]]) -> set[int]:
+        forfeited = set()
+        for name, numbers in missing.items():
+            begun = 0 if self._repeats_itself else self.store.note(f"begun {name}", 0)
+            earlier = self.store.note(f"forfeited {name}", [])
+            if cut_off := [number for number in numbers[:begun] if number < begun]:
+                self.store.set_note(f"forfeited {name}", earlier + cut_off)
+            forfeited |= {*earlier, *cut_off}
+        return forfeited
 
     def _jobs(
-        self, requests: dict[str, Request], missing: dict[str, list[int]], deadline: float
+        self, requests: dict[str, Request], missing: dict[str, list[int]], stop: Stop
     ) -> Iterator[Job]:
-        """Takes trials out of `missing`, from the arm with the most left, so sides keep pace."""
-        while any(missing.values()) and time.monotonic() < deadline:
-            name = max(missing, key=lambda arm: len(missing[arm]))
-            fair_share = sum(map(len, missing.values())) / self._pool.size
-            size = min(_JOB_SECONDS / max(self._trial_seconds, 1e-6), fair_share, _LARGEST_JOB)
+        """From the arm with the most trials left, so that sides keep pace."""
+        left = {name: collections.deque(numbers) for name, numbers in missing.items()}
+        while any(left.values()) and not stop.is_due():
+            name = max(left, key=lambda arm: len(left[arm]))
+            size = min(
+                _JOB_SECONDS / max(self._trial_seconds, 1e-6),
+                sum(map(len, left.values())) / self._pool.size,
+                len(left[name]),
+                self.models_used / 4,  # Little is trained in vain if the audit stops early.
+                _LARGEST_JOB,
+            )
             size = 2 ** int(math.log2(max(size, 1)))  # A GPU stacks models in powers of two.
-            trials, missing[name] = missing[name][:size], missing[name][size:]
-            yield self._job(requests[name].arm, trials)
+            trials = [left[name].popleft() for _ in range(size)]
+            if self._runs_users_code and trials[-1] >= self.store.note(f"begun {name}", 0):
+                self.store.set_note(f"begun {name}", trials[-1] + 1)
+            yield self._job(requests[name], trials)
+        if stop.reason == INTERRUPTED:
+            self.progress.say("Finishing the models in training. Another Ctrl-C stops at once.")
 
-    def _job(self, arm: Arm, trials: list[int]) -> Job:
+    def _entropy(self, name: str) -> tuple[int, ...]:
         # With the seed alone, anyone could draw the noise again, and solve the scores for the
         # poison. So the records' secret goes in too.
-        return Job(arm, (self._seed, *arm.name.encode(), 256, *self.store.secret), tuple(trials))
+        return self._seed, *name.encode(), 256, *self.store.secret
+
+    def _job(self, request: Request, trials: list[int]) -> Job:
+        deals = tuple(map(request.deal, trials)) if request.deal else ()
+        return Job(request.arm, self._entropy(request.arm.name), tuple(trials), deals)
 
     def _require_same_code(self, request: Request, trial: int, stored: np.ndarray) -> None:
         """Trains a stored trial again. Code that has not changed gives the same numbers."""
 
         def again() -> np.ndarray:
-            [(_, finished)] = self._pool.run([self._job(request.arm, [trial])])
+            [(_, finished)] = self._pool.run([self._job(request, [trial])])
             return request.reduce(finished.observations[0])
 
         now = again()
@@ -157,7 +237,7 @@ class TrialRunner:
                 "now gives another result from the same seed. --noreuse (reuse=False) sets them "
                 "aside and starts anew."
             )
-        self._recheck = Recheck.NEVER
+        self._recheck, self._repeats_itself = Recheck.NEVER, False
         self.progress.say(
             "Your code's randomness does not follow the seed, so it could not be checked against "
             "those trials. If it has changed since, start anew with --noreuse (reuse=False)."

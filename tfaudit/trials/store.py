@@ -26,8 +26,9 @@ CREATE TABLE notes (name TEXT PRIMARY KEY, value TEXT NOT NULL);
 CREATE TABLE trials (arm TEXT, trial INTEGER, numbers BLOB NOT NULL, PRIMARY KEY (arm, trial));
 PRAGMA user_version = {FORMAT_VERSION};
 """
-_DIGESTS = """
-CREATE TABLE IF NOT EXISTS digests (arm TEXT, trial INTEGER, digest, PRIMARY KEY (arm, trial))
+_LATER_TABLES = """
+CREATE TABLE IF NOT EXISTS digests (arm TEXT, trial INTEGER, digest, PRIMARY KEY (arm, trial));
+CREATE TABLE IF NOT EXISTS learned (arm TEXT PRIMARY KEY, trial INTEGER, numbers BLOB NOT NULL);
 """
 _DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR)
 
@@ -84,7 +85,7 @@ class Store:
         self._salt = self.note("salt", "")
         self._require_same(identity)
         with self._explained():
-            self._db.execute(_DIGESTS)
+            self._db.executescript(_LATER_TABLES)
 
     def _require_same(self, identity: Identity) -> None:
         with self._explained():
@@ -143,9 +144,15 @@ class Store:
         stream = hashlib.shake_256(self.secret + f"{self._salt} {name}".encode()).digest(len(data))
         return (np.frombuffer(data, np.uint8) ^ np.frombuffer(stream, np.uint8)).tobytes()
 
-    def add(self, arm: str, trials: dict[int, Trial], seconds: float) -> None:
+    def add(
+        self, arm: str, trials: dict[int, Trial], seconds: float, learned: np.ndarray | None = None
+    ) -> None:
         """Keeps the first result of each trial, so none is counted twice."""
         with self._explained(), self._db:
+            if learned is not None:
+                last = max(trials)
+                blob = self._flipped(f"{arm} {last} learned", learned.astype("<f4").tobytes())
+                self._db.execute("REPLACE INTO learned VALUES (?, ?, ?)", [arm, last, blob])
             for at, (numbers, digest) in trials.items():
                 blob = self._flipped(f"{arm} {at}", np.asarray(numbers, "<f8").tobytes())
                 self._db.execute("INSERT OR IGNORE INTO trials VALUES (?, ?, ?)", [arm, at, blob])
@@ -165,6 +172,13 @@ class Store:
                 at: Trial(np.frombuffer(self._flipped(f"{arm} {at}", blob), "<f8"), digest)
                 for at, blob, digest in self._db.execute(query, [arm, count])
             }
+
+    def learned(self, arm: str) -> np.ndarray | None:
+        """What was learned from all the stored trials of an arm."""
+        with self._explained():
+            for last, blob in self._db.execute("SELECT trial, numbers FROM learned WHERE arm = ?", [arm]):
+                return np.frombuffer(self._flipped(f"{arm} {last} learned", blob), "<f4")
+        return None
 
     def trial_count(self) -> int:
         with self._explained():

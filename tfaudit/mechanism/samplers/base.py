@@ -38,11 +38,14 @@ class Sampler(abc.ABC):
         name: as in `DPConfig.sampling`.
         adjective: as in "Poisson batches".
         fixed_size: whether a record's place matters, so that one can only be blanked, not added.
+        independent: whether each record joins each step by a coin of its own. Groups of records
+            then have an exact curve, and an audit can test the sampler.
     """
 
     name: ClassVar[str]
     adjective: ClassVar[str]
     fixed_size: ClassVar[bool]
+    independent: ClassVar[bool] = False
 
     def __init_subclass__(cls) -> None:
         if "name" not in vars(cls):

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 class Poisson(Sampler):
     """Each record joins each step by a coin of its own, which amplifies privacy."""
 
-    name, adjective, fixed_size = "poisson", "Poisson", False
+    name, adjective, fixed_size, independent = "poisson", "Poisson", False, True
 
     def draw(self, config: DPConfig, rng: np.random.Generator) -> Schedule:
         # One coin for each (step, record). Drawing the gaps between heads skips all the tails.

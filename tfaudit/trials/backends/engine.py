@@ -18,7 +18,7 @@ from tfaudit.dp.validation import refuse
 from tfaudit.errors import SettingError
 from tfaudit.mechanism.batches import draw_schedule, stretches
 from tfaudit.trials.backends.observer import Observer
-from tfaudit.trials.jobs import Arm, FinishedJob, Job, TrainingSetup
+from tfaudit.trials.jobs import Arm, Deal, FinishedJob, Job, TrainingSetup
 
 _MOST_STACKED = 256
 _GPU_BYTES_GUESS = 16 * 2**30
@@ -33,6 +33,9 @@ class TrialInputs(NamedTuple):
     offsets: tf.Tensor
     secret: tf.Tensor
     canary_secret: tf.Tensor
+    y: tf.Tensor
+    present: tf.Tensor
+    changed_row: tf.Tensor  # For each record, the row of `changed_x` that replaces it, or -1.
 
 
 class Pushes(NamedTuple):
@@ -57,9 +60,6 @@ class ArmInputs(NamedTuple):
     """What the trials of an arm have in common."""
 
     x: tf.Tensor
-    y: tf.Tensor
-    present: tf.Tensor
-    slot_of_row: tf.Tensor
     changed_x: tf.Tensor
     mechanism: Mechanism
     learning_rate: tf.Tensor
@@ -89,11 +89,11 @@ class Engine:
 
     def __call__(self, job: Job) -> FinishedJob:
         began, self._compile_seconds = time.perf_counter(), 0.0
-        arm, rngs, observations = job.arm, job.rngs(), []
+        arm, rngs, deals, observations = job.arm, job.rngs(), job.dealt(), []
         while rngs:
             stack = self._stack = self._stack or self._stack_that_fits(arm)
             try:
-                starts, finals = self._train_whole(arm, copy.deepcopy(rngs[:stack]))
+                starts, finals = self._train_whole(arm, copy.deepcopy(rngs[:stack]), deals)
             except tf.errors.OpError as error:
                 if not _is_out_of_memory(error):
                     raise
@@ -104,27 +104,36 @@ class Engine:
             for start, final in zip(starts, finals, strict=True):
                 shown = start if arm.start.known else None
                 observations.append(self._observer.observe(arm.query, shown, final))
-            del rngs[:stack]
+            del rngs[:stack], deals[:stack]
         seconds = time.perf_counter() - began - self._compile_seconds
         return FinishedJob(observations, seconds, devices.describe(self._xla))
 
     def _train_whole(
-        self, arm: Arm, rngs: list[np.random.Generator]
+        self, arm: Arm, rngs: list[np.random.Generator], deals: list[Deal | None]
     ) -> tuple[list[Tensors], list[Tensors]]:
         """The starting and final weights of each trial."""
         starts = [self._observer.draw_start(arm.start, rng) for rng in rngs]
         states = [start + self._rule.slots for start in starts]
         for config in stretches(arm.config):
             part = dataclasses.replace(arm, config=config)
-            states = self.train(part, list(map(self.draw_run, [part] * len(rngs), rngs, states)))
+            runs = map(functools.partial(self.draw_run, part), rngs, states, deals)
+            states = self.train(part, list(runs))
         return starts, list(map(self._rule.finished, states))
 
     def draw_run(
-        self, arm: Arm, rng: np.random.Generator, state: Tensors | None = None
+        self, arm: Arm, rng: np.random.Generator, state: Tensors | None = None, deal: Deal | None = None
     ) -> TrialInputs:
         state = state or self._observer.draw_start(arm.start, rng) + self._rule.slots
         schedule = draw_schedule(arm.config, rng)
-        return TrialInputs(state, *schedule, noise.draw_secret(rng), noise.draw_secret(rng)[0])
+        secrets = noise.draw_secret(rng), noise.draw_secret(rng)[0]
+        change, y = arm.change, self._setup.y.copy()
+        present, changed_row = np.ones(len(y), bool), np.full(len(y), -1, np.int32)
+        y[change.slots], present[change.slots] = change.y, ~change.absent
+        if deal is None:
+            changed_row[change.slots] = np.arange(len(change.slots))
+        else:  # Such an arm changes nothing itself, but to leave slots blank.
+            y[deal.slots], present[deal.slots], changed_row[deal.slots] = deal.y, True, deal.rows
+        return TrialInputs(state, *schedule, *secrets, y, present, changed_row)
 
     def train(self, arm: Arm, runs: list[TrialInputs]) -> list[Tensors]:
         """The state that each run ends in."""
@@ -150,24 +159,16 @@ class Engine:
 
     def arguments(self, arm: Arm, runs: list[TrialInputs]) -> tuple[TrialInputs, ArmInputs, int]:
         """The arguments of `program`."""
-        config, change = arm.config, arm.change
+        config = arm.config
         # Few stack sizes, so few programs: fill up to a power of two with repeats.
         runs = runs + runs[-1:] * (2 ** math.ceil(math.log2(len(runs))) - len(runs))
         length = max(len(run.rows) for run in runs)
         runs = [run._replace(rows=np.pad(run.rows, (0, length - len(run.rows)))) for run in runs]
         stacked = tf.nest.map_structure(lambda *parts: np.stack(parts), *runs)
 
-        y, slot_of_row = self._setup.y.copy(), np.full(config.size, -1, np.int32)
-        y[change.slots], slot_of_row[change.slots] = change.y, np.arange(len(change.slots))
-        slots = max(math.ceil(len(change.slots) / _SLOT_ROUNDING), 1) * _SLOT_ROUNDING
-        changed_x = np.zeros((slots, self._x.shape[1]), np.float32)
-        changed_x[: len(change.x)] = change.x.reshape(-1, self._x.shape[1])
         shared = ArmInputs(
             x=self._x,
-            y=y,
-            slot_of_row=slot_of_row,
-            present=~np.isin(np.arange(config.size), change.slots[change.absent]),
-            changed_x=changed_x,
+            changed_x=self._changed_x(arm),
             mechanism=Mechanism.of(config.l2_norm_clip, config.noise_multiplier, config.batch_size),
             learning_rate=np.float32(config.learning_rate),
             steps=np.int32(config.steps),
@@ -176,6 +177,12 @@ class Engine:
         )
         stacked, shared = tf.nest.map_structure(_as_tensor, (stacked, shared))
         return stacked, shared, self._survey.chunk_size(config)
+
+    def _changed_x(self, arm: Arm) -> tf.Tensor:
+        if arm.query.candidates:
+            return tf.reshape(self._observer.candidates, [-1, self._x.shape[1]])
+        x = arm.change.x.reshape(-1, self._x.shape[1]).astype(np.float32)
+        return np.pad(x, ((0, -len(x) % _SLOT_ROUNDING if len(x) else _SLOT_ROUNDING), (0, 0)))
 
     def _pushes(self, arm: Arm) -> Pushes | None:
         if arm.pushes is None:
@@ -207,8 +214,8 @@ class Engine:
         def loss(batch: dict[str, tf.Tensor]) -> tf.Tensor:
             return self._setup.task.loss(batch["y"], model(batch["x"], training=True))
 
-        def fetch(rows: tf.Tensor) -> tuple[dict[str, tf.Tensor], tf.Tensor]:
-            tables = shared.x, shared.y, shared.present, shared.slot_of_row
+        def fetch(run: TrialInputs, rows: tf.Tensor) -> tuple[dict[str, tf.Tensor], tf.Tensor]:
+            tables = shared.x, run.y, run.present, run.changed_row
             x, y, present, slots = (tf.gather(table, rows) for table in tables)
             x = tf.cast(x, tf.float32) / 255 if x.dtype == tf.uint8 else x
             x = tf.where(slots[:, None] >= 0, tf.gather(shared.changed_x, tf.maximum(slots, 0)), x)
@@ -220,7 +227,8 @@ class Engine:
                 state = rule.with_learning_rate(state, shared.learning_rate)
             if shared.pushes is not None:
                 added = functools.partial(shared.pushes.at, run.canary_secret, rule.weights(state))
-            batches = loop.Batches(fetch, run.rows, run.offsets, shared.longest, added)
+            of_run = functools.partial(fetch, run)
+            batches = loop.Batches(of_run, run.rows, run.offsets, shared.longest, added)
             step = PrivateStep(model, loss, chunk_size, self._xla, stacked)
             span = 0, shared.steps
             return loop.train(step, rule, state, batches, shared.mechanism, run.secret, span)[0]

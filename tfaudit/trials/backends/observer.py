@@ -12,6 +12,7 @@ from tfaudit.trials.backends.initializers import draw, find_initializers, on_new
 from tfaudit.trials.jobs import Observation, Query, Start, TrainingSetup
 
 _SEPARATE_VARIABLES = 3
+_INPUTS_AT_ONCE = 1024
 
 
 class Observer:
@@ -28,6 +29,8 @@ class Observer:
         self._initializers = find_initializers(self.model, seen, rebuilt)
         self._sample = tf.constant(setup.x[setup.accuracy_rows])
         self._read = tf.function(self._read_model, autograph=False)
+        self.candidates = None if setup.candidates is None else tf.constant(setup.candidates)
+        self._last_start: tuple[list[np.ndarray], np.ndarray] | None = None
 
     def build(self) -> Any:
         assert self._setup.build_model is not None
@@ -80,14 +83,32 @@ class Observer:
 
     def observe(self, query: Query, start: list[Any] | None, final: list[Any]) -> Observation:
         """`start` is None where the attacker does not know it."""
-        read = tf.nest.map_structure(np.asarray, self._read(start, final, *query))
+        if query.candidates:
+            read = self._read(None, final, self.candidates, None, None)
+            if start is not None:
+                read["start"] = self._candidates_at(start)
+        else:
+            read = self._read(start, final, query.queries, query.contrast, query.coordinates)
+        read = {name: np.asarray(value) for name, value in read.items()}
         accuracy = self._setup.task.utility(
             read["sample"], self._setup.y[self._setup.accuracy_rows]
         )
         return Observation(read["final"], accuracy, read.get("start"), read.get("changes"))
 
+    def _candidates_at(self, start: list[np.ndarray]) -> np.ndarray:
+        """Their logits, which are computed once if all trials share a start."""
+        if not (self._last_start and all(map(np.array_equal, self._last_start[0], start))):
+            logits = self._read(None, start, self.candidates, None, None)["final"]
+            self._last_start = start, logits.numpy()
+        return self._last_start[1]
+
     def _logits(self, inputs: tf.Tensor) -> tf.Tensor:
-        return self._setup.task.readout(self.model(inputs, training=False))
+        parts: list[tf.Tensor] = []
+        for at in range(0, inputs.shape[0], _INPUTS_AT_ONCE):
+            with tf.control_dependencies(parts[-1:]):  # So that few activations are in memory.
+                outputs = self.model(inputs[at : at + _INPUTS_AT_ONCE], training=False)
+            parts.append(self._setup.task.readout(outputs))
+        return tf.concat(parts, 0)
 
     def _read_model(
         self, start: Any, final: Any, queries: tf.Tensor, contrast: Any, coordinates: Any

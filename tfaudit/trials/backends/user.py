@@ -91,13 +91,15 @@ class UserTrials:
     def __call__(self, job: Job) -> FinishedJob:
         began = time.perf_counter()
         observations = []
-        for rng in job.rngs():
+        for rng, deal in zip(job.rngs(), job.dealt()):
             # A copy for each trial: the trainer may shuffle or scale its data in place.
             x, y, change = self._setup.x.copy(), self._setup.y.copy(), job.arm.change
             x[change.slots], y[change.slots] = (
                 change.x,
                 np.where(change.absent, blanks.LABEL, change.y),
             )
+            if deal is not None and self._setup.candidates is not None:
+                x[deal.slots], y[deal.slots] = self._setup.candidates[deal.rows], deal.y
             observations.append(self._trial(job.arm, x, y, rng))
             self._trials_run += 1
             if self._trials_run % _TRIALS_PER_CLEARING == 0:
@@ -166,6 +168,8 @@ class UserTrials:
                 f"The trainer returned {type(predict).__name__}, not a predict function."
             )
         setup, queries = self._setup, arm.query.queries
+        if arm.query.candidates and setup.candidates is not None:
+            queries = setup.candidates
         inputs = np.concatenate([queries, setup.x[setup.accuracy_rows]])
         outputs = np.asarray(predict(inputs), float)
         logits, rest = np.split(setup.task.read_predictions(outputs, len(inputs)), [len(queries)])

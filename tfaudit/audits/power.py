@@ -1,0 +1,112 @@
+"""What an audit would have caught, from the signal that it really had.
+
+The *signal* is how many deviations lie between the scores with a poison and those without. Part
+of their variance is the trainer's noise, and shrinks with it. The rest, from other poisons, the
+batches and the start, does not.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy import special, stats
+
+from tfaudit.audits.results import Scrutiny
+from tfaudit.audits.threat_model import ThreatModel
+from tfaudit.audits.wagers import Wagers
+from tfaudit.bounds.betting import Tally
+from tfaudit.errors import TrainerError
+from tfaudit.mechanism.config import DPConfig
+from tfaudit.trials.runner import OutOfTimeError
+from tfaudit.trials.stopping import INTERRUPTED, Stop
+
+CONTROL_NOISE = 0.1
+_NOISE_SHARES = np.arange(19, -1, -1) / 20
+_LEAST_REST, _DOUBTFUL_REST = 0.05, 0.3
+
+
+@dataclasses.dataclass(frozen=True)
+class Signal:
+    """As measured, with its standard error."""
+
+    size: float
+    error: float
+
+    @classmethod
+    def between(cls, scores_with: ArrayLike, scores_without: ArrayLike) -> "Signal":
+        """From how often one side outscores the other, which outliers and NaN cannot upset."""
+        sides = [np.nan_to_num(side, nan=np.inf) for side in (scores_with, scores_without)]
+        if min(counts := list(map(len, sides))) < 2:
+            return cls(0.0, math.inf)
+        pairs = counts[0] * counts[1]
+        wins = stats.rankdata(np.concatenate(sides))[: counts[0]].sum() - math.comb(counts[0] + 1, 2)
+        size = math.sqrt(2) * float(special.ndtri((wins + 0.25) / (pairs + 0.5)))
+        return cls(size, math.sqrt(1 / counts[0] + 1 / counts[1] + size**2 / 2 / sum(counts)))
+
+    @property
+    def surely(self) -> float:
+        return max(self.size - self.error, 0) if self.size > 2 * self.error else 0.0
+
+
+def signal_with(share: float, signal: float, rest: float) -> float:
+    """With this share of the noise, if `rest` is the share of the variance that is not noise."""
+    return signal / math.sqrt(rest + (1 - rest) * share**2)
+
+
+def rest_beside(signal: float, ideal: float) -> float:
+    """At most: all that the signal lacks of the ideal one."""
+    return max(1 - (signal / ideal) ** 2, _LEAST_REST)
+
+
+def scrutinise(
+    wagers: Wagers,
+    threat: ThreatModel,
+    stop: Stop,
+    signal: Signal,
+    ideal: float,
+    simulate: Callable[[float], Tally],
+    control: Callable[[DPConfig], Signal],
+) -> Scrutiny:
+    """What the bets found, and what they would have.
+
+    Args:
+        ideal: the signal if nothing but the stated noise hid the poison.
+        simulate: from a signal to a sample of rounds.
+        control: trains a few models with another config, and measures their signal.
+    """
+    p_values = (w.p_value if w else None for w in (wagers.claim, wagers.curve, wagers.sampler))
+    found = Scrutiny(*p_values, signal=signal.size, stopped=stop.reason)
+    if found.p_value <= threat.settings.alpha or math.isinf(threat.claim):
+        return found
+
+    rest = rest_beside(signal.surely, ideal) if wagers.curve else _LEAST_REST
+    faint = 0.0
+    if wagers.curve and rest > _DOUBTFUL_REST and stop.reason != INTERRUPTED:
+        faint = _control_signal(threat, control)
+    for share in _NOISE_SHARES:
+        expected = signal_with(share, signal.surely, rest)
+        if faint > signal.surely:  # 1/signal² is linear in the noise's variance.
+            along = max(share**2 - CONTROL_NOISE**2, 0) / (1 - CONTROL_NOISE**2)
+            variance = (1 - along) / faint**2 + along / max(signal.surely, 1e-3) ** 2
+            expected = max(expected, variance**-0.5)
+        if expected and wagers.would_catch(simulate(expected)):
+            return dataclasses.replace(found, noise_caught=float(share))
+    return found
+
+
+def _control_signal(threat: ThreatModel, control: Callable[[DPConfig], Signal]) -> float:
+    noise = threat.config.noise_multiplier * CONTROL_NOISE
+    try:
+        return control(dataclasses.replace(threat.config, noise_multiplier=noise)).surely
+    except OutOfTimeError:
+        return 0.0
+    except TrainerError as error:  # Its own accountant may refuse so little noise.
+        threat.runner.progress.say(
+            f"A control model with noise {noise:.3g} failed, so the report may understate what "
+            f"this audit would have caught. {error}"
+        )
+        return 0.0
+    finally:
+        threat.runner.retire_workers()

@@ -1,0 +1,122 @@
+"""Scores a pool's candidates from one model's logits, and guesses which of them are members.
+
+Both learn from earlier models, and neither sees a coin. So what they get wrong costs strength,
+never soundness.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from tfaudit.attacks.lottery import Lottery
+from tfaudit.bounds.betting import Tally
+from tfaudit.trials.jobs import Observation
+
+_LEVELS = np.sinh(np.linspace(-3, 9, 2400))  # The thresholds to choose from.
+_FEWEST_GUESSES = 2.0**-4
+_MANY_DIMENSIONS = 200
+
+
+class Ladder(NamedTuple):
+    """Rules from bold to choosy: how many guesses each makes on average, and how many at most."""
+
+    guesses: np.ndarray
+    caps: np.ndarray
+
+    @classmethod
+    def up_to(cls, most: int) -> "Ladder":
+        guesses = most / 2.0 ** np.arange(math.log2(most / _FEWEST_GUESSES) + 1)
+        caps = np.minimum(2 * guesses, guesses + 3 * np.sqrt(guesses)) + 2
+        return cls(guesses, np.minimum(np.where(guesses > 256, guesses, caps), most).astype(int))
+
+
+class Scorer:
+    """A score says how far an input's logits moved the way that training on the candidate pushes
+    them, beyond what they do in any model. Non-members' scores have about unit variance."""
+
+    def __init__(self, lottery: Lottery, ladder: Ladder, learned: np.ndarray | None) -> None:
+        self._lottery, self._ladder = lottery, ladder
+        inputs, candidates = len(lottery.inputs) - 1, len(lottery.candidates)
+        sizes = np.cumsum([2, len(_LEVELS), inputs * lottery.classes, candidates])
+        self.learned = np.zeros(sizes[-1], np.float32) if learned is None else learned.copy()
+        # Views of it. All but the count of models are running means.
+        self._totals, self._above, moved, self._squares = np.split(self.learned, sizes[:-1])
+        self._moved = moved.reshape(lottery.classes, inputs)
+        # Equal scores are ranked by number, which says nothing of the coins.
+        self._ties = np.linspace(0, 1e-7, candidates)
+
+    @np.errstate(all="ignore")
+    def __call__(self, seen: Observation, members: np.ndarray) -> tuple[Tally, np.ndarray] | None:
+        """How the rules fared, and the scores. None for a model that ended in NaN."""
+        if (scores := self._scores(seen)) is None:
+            return None
+        everyone, joined = np.sort(scores), np.sort(scores[members])
+        made = self._ladder.caps
+        if (models := self._totals[0]) > 0:
+            place = np.searchsorted(-self._above, -self._ladder.guesses, "right") - 1
+            above = len(everyone) - np.searchsorted(everyone, _LEVELS[np.maximum(place, 0)])
+            made = np.minimum(made, np.where(place < 0, made, above))
+        lowest = np.append(everyone, np.inf)[len(everyone) - made]
+        # A tie at the cut would be guessed whole, and may pass the cap. Then none of it is.
+        tied = len(everyone) - np.searchsorted(everyone, lowest) > made
+        lowest = np.where(tied, np.nextafter(lowest, np.inf), lowest)
+        made, right = (len(side) - np.searchsorted(side, lowest) for side in (everyone, joined))
+        above = len(everyone) - np.searchsorted(everyone, _LEVELS)
+        self._above += (above - self._above) / (models + 1)
+        self._totals[0] += 1
+        return Tally(right[None], (made - right)[None]), scores
+
+    def _scores(self, seen: Observation) -> np.ndarray | None:
+        # [class, input]: sums over the few classes are far quicker that way round.
+        final = np.array(seen.logits[:-1].T, np.float32, order="C")
+        start = 0 if seen.start_logits is None else seen.start_logits[:-1].T
+        moved, models = final - start, int(self._totals[0])
+        usable = np.abs(moved).max(0) < 1e15
+        if not usable.any():
+            return None
+        moved[:, ~usable] = final[:, ~usable] = 0
+        # What all classes or all inputs share comes from the biases, and tells of no candidate.
+        moved -= moved.mean(0)
+        moved -= moved.mean(1, keepdims=True)
+
+        # The mean of a few models is mostly their noise, so only part of it is taken off.
+        noise, spread = self._totals[1], float(np.mean(self._moved**2))
+        trust = 0.5 if models < 2 else max(1 - noise / models / (spread or 1), 0)
+        surprise, change = moved - np.float32(trust) * self._moved, moved - self._moved
+        if models:
+            self._totals[1] += (np.mean(change**2) * models / (models + 1) - noise) / models
+        self._moved += change / (models + 1)
+
+        halfway = final if seen.start_logits is None else final - (final - start) / 2
+        chances = np.exp(np.maximum(np.nan_to_num(halfway - halfway.max(0)), -6))
+        chances /= chances.sum(0)
+        lengths = np.sqrt(1 - 2 * chances + (chances**2).sum(0))
+        pushed = (surprise - (chances * surprise).sum(0)) / lengths
+        return self._standardised(self._lottery.scores(pushed.T), models) + self._ties
+
+    def _standardised(self, scores: np.ndarray, models: int) -> np.ndarray:
+        squares = np.nan_to_num(scores**2)
+        own, usual = float(squares.mean()), float(self._squares.mean())
+        # In few dimensions, a model whose scores are all large is itself a rare event.
+        weight = self._lottery.dimensions / (self._lottery.dimensions + _MANY_DIMENSIONS)
+        variance = weight * own + (1 - weight) * (usual or own)
+        if models > 2 and usual:  # Candidates differ in variance, but less than they seem to.
+            ratios = self._squares / usual
+            variance = variance * self._pooled(ratios, models)
+        self._squares += (squares - self._squares) / (models + 1)
+        return np.nan_to_num(scores / np.sqrt(variance + 1e-30))
+
+    def _pooled(self, ratios: np.ndarray, models: int) -> np.ndarray:
+        """Each variance, drawn to that of its input's candidates, and that to the mean of all."""
+        lottery = self._lottery
+        each = len(ratios) // (len(lottery.inputs) - 1) or 2
+        ratios = ratios.reshape(-1, each)
+        means = ratios.mean(1, keepdims=True)
+        own = ratios / (means + 1e-30)
+        return (_shrunk(means, models * max(each - 1, 1)) * _shrunk(own, models)).ravel()
+
+
+def _shrunk(ratios: np.ndarray, samples: int) -> np.ndarray:
+    """Estimates of variances that average 1, without the spread that chance gives them."""
+    return 1 + (ratios - 1) * np.clip(1 - 2 / samples / (ratios.var() + 1e-30), 0, 0.99)
