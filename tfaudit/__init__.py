@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from tfaudit.attacks.builtin.backdoor import Backdoor
     from tfaudit.attacks.builtin.clipbkd import ClipBKD
     from tfaudit.attacks.builtin.one_run import GradientCanaries, InputCanaries, Membership
+    from tfaudit.attacks.builtin.pool import CanaryPool
     from tfaudit.attacks.canaries import CanarySet
     from tfaudit.attacks.custom import Poison
     from tfaudit.attacks.pretraining import pretrained_layers

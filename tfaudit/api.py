@@ -57,7 +57,8 @@ def audit(
         x: the records; or, without y, a tf.data set of pairs or what `load_data` returned.
         y: their labels: integers, strings or one-hot rows.
         config: without it, the settings epochs, batch_size, epsilon and so on make one.
-        poison: an attack, its name, or "FILE.py:CLASS". By default a tuned `ClipBKD`.
+        poison: an attack, its name, or "FILE.py:CLASS". By default a `CanaryPool`; or a tuned
+            `ClipBKD`, if a setting is given that only paired trials have.
         progress: whether to say what runs, and show a bar. By default, only on a terminal or in
             a notebook.
         command: what the report gives as the way to repeat this audit.
@@ -65,10 +66,11 @@ def audit(
     """
     if isinstance(y, DPConfig) and config is None:
         y, config = None, y
-    began, attack, records = time.monotonic(), resolve_attack(poison), to_records(x, y)
+    began, records = time.monotonic(), to_records(x, y)
     cells = _cells(None if config is None else [config], settings, len(records.x))
     if len(cells) > 1:
         raise SettingError("Several values of a setting make a sweep: call tfaudit.sweep.")
+    attack = resolve_attack(poison, cells[0].settings.asks_for_pairs)
     return _run(build_model, records, attack, cells, progress, command, began)[0]
 
 
@@ -84,11 +86,11 @@ def sweep(
     command: str = "",
     **settings: Unpack[Keywords],
 ) -> SweepReport:
-    """A paired audit of each config from each start. They share data, poisons and compiled code.
+    """An audit of each config from each start. They share data, poisons and compiled code.
 
     Without `configs`, lists for epsilon, noise_multiplier and l2_norm_clip give every combination.
     """
-    began, attack, records = time.monotonic(), resolve_attack(poison), to_records(x, y)
+    began, records = time.monotonic(), to_records(x, y)
     if configs is not None:
         configs = list(configs) if isinstance(configs, Iterable) else [configs]
     inits = list(dict.fromkeys([inits] if isinstance(inits, str) else inits))
@@ -97,9 +99,10 @@ def sweep(
         for cell in _cells(configs, settings, len(records.x))
         for init in inits
     ]
+    attack = resolve_attack(poison, any(cell.settings.asks_for_pairs for cell in cells))
     if not design_of(attack).sweeps or "init" in settings or not cells:
         raise SettingError(
-            "A sweep takes a paired attack, some configs, and its starts as inits=[…]."
+            "A sweep takes a pool or a paired attack, some configs, and its starts as inits=[…]."
         )
     results = _run(build_model, records, attack, cells, progress, command, began, as_sweep=True)
     folder = cells[0].settings.folder
@@ -155,8 +158,10 @@ def _run(
             cells = [cell.within(common.folder) for cell in cells]
         for cell in cells:
             with contextlib.closing(Bar() if progress else Progress()) as listener:
-                found = session.audit(cell, common.folder, listener, began)
+                found = session.audit(cell, common.folder, listener, began, len(cells))
             results.append(_saved(report_of(found, command=command), cell.settings.folder))
+            if as_sweep and found.interrupted:
+                raise KeyboardInterrupt
             began = time.monotonic()
     return results
 

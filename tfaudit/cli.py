@@ -14,10 +14,11 @@ from typing import NoReturn, get_args, get_origin
 
 from absl import flags
 
-from tfaudit.audits.verdicts import EXIT_STATUS, NO_VIOLATION
+from tfaudit.audits.verdicts import ACCUSING, EXIT_STATUS, NO_VIOLATION
 from tfaudit.errors import SettingError, TfauditError
 from tfaudit.trials.pools import placement
 
+_INTERRUPTED = 130
 _KINDS = {list: "list", bool: "boolean", int: "integer", float: "float", str: "string"}
 
 
@@ -74,11 +75,13 @@ def run(
         sys.exit(2 if isinstance(error, (flags.Error, SettingError)) else 1)
     except KeyboardInterrupt:
         print("\nStopped. Finished trials are kept: the same command goes on.", file=sys.stderr)
-        sys.exit(130)
+        sys.exit(_INTERRUPTED)
     print(report)
     if "output_dir" in values and values.output_dir:
         print(f"\nReport: {os.path.join(values.output_dir, 'report.html')}")
-    sys.exit(EXIT_STATUS[getattr(report, "verdict", NO_VIOLATION)])
+    verdict = getattr(report, "verdict", NO_VIOLATION)
+    cut_short = getattr(report, "interrupted", False) and verdict not in ACCUSING
+    sys.exit(_INTERRUPTED if cut_short else EXIT_STATUS[verdict])
 
 
 def _help(module: str, about: str | None, values: flags.FlagValues) -> str:

@@ -1,7 +1,8 @@
-"""Audits DP-SGD: plants a poison, trains many models, and proves a lower bound on ε.
+"""Audits DP-SGD: plants canaries, trains many models, and proves a lower bound on ε.
 
 Several values of --epsilon, --noise_multiplier, --l2_norm_clip or --init make a sweep.
-Exit status: 0 no violation found, 3 violation, any other an error.
+Exit status: 0 no violation found, 3 violation or not as claimed, 1 inconclusive or an error,
+2 a bad setting, 130 interrupted.
 """
 
 import os
@@ -10,7 +11,7 @@ from typing import Any
 
 import tfaudit
 from tfaudit import cli, models
-from tfaudit.attacks.registry import ATTACKS, DEFAULT_ATTACK, resolve_attack
+from tfaudit.attacks.registry import ATTACKS, resolve_attack
 from tfaudit.audits.keywords import Keywords, take
 from tfaudit.audits.settings import Settings
 from tfaudit.audits.training import Training
@@ -33,9 +34,9 @@ FLAGS.add(
 FLAGS.add("frozen", str, None, "Layers in front of lr, fnn or cnn: pretrained, or FILE.keras.")
 FLAGS.add_fields(Training)
 
-FLAGS.add("attack", str, DEFAULT_ATTACK, f"{', '.join(ATTACKS)}, or FILE.py:CLASS.")
+FLAGS.add("attack", str, None, f"{', '.join(ATTACKS)}, or FILE.py:CLASS. By default pool.")
 FLAGS.add("tune", bool, None, "Tune ClipBKD on calibration trials. --notune gives the paper's.")
-FLAGS.add("canaries", int, None, "How many canaries a one-run attack plants.")
+FLAGS.add("canaries", int, None, "How many canaries join a model, or a one-run attack plants.")
 FLAGS.add("valid_range", list, None, "LOW,HIGH that a poison's values stay within.")
 FLAGS.add_fields(Settings, init=list)
 
@@ -56,10 +57,16 @@ def audit(command: str) -> object:
         raise SettingError(
             "--frozen goes in front of lr, fnn or cnn. Freeze your own model's layers in it."
         )
-    if ":" in FLAGS.attack or needs_tensorflow(FLAGS.dataset):  # Its file may import TensorFlow.
+    if ":" in (FLAGS.attack or "") or needs_tensorflow(
+        FLAGS.dataset
+    ):  # Its file may import TensorFlow.
         cli.import_tensorflow_quietly()
     options = {"tune": FLAGS.tune, "count": FLAGS.canaries, "valid_range": given["valid_range"]}
-    attack = resolve_attack(FLAGS.attack, **{k: v for k, v in options.items() if v is not None})
+    attack = resolve_attack(
+        FLAGS.attack,
+        any(s.asks_for_pairs for s in starts),
+        **{k: v for k, v in options.items() if v is not None},
+    )
 
     data = tfaudit.load_data(**{name: given[name] for name in _DATA_FLAGS})
     if model := None if FLAGS.model == "none" else FLAGS.model:

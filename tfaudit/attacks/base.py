@@ -182,7 +182,9 @@ class Attack:
     def __init_subclass__(cls) -> None:
         cls.name = vars(cls).get("name", cls.__name__)
 
-    def plan(self, view: AttackerView, context: AttackContext) -> Sequence[Candidate] | CanarySet | Lottery:
+    def plan(
+        self, view: AttackerView, context: AttackContext
+    ) -> Sequence[Candidate] | CanarySet | Lottery:
         """For paired trials, the candidates that calibration picks from. For one run, canaries.
         For a pool, a lottery."""
         raise SettingError(f"The {self.name} attack must define plan(self, view, context).")

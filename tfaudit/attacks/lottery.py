@@ -88,7 +88,9 @@ class Lottery:
         rows, y = np.divmod(np.repeat(self.candidates[members], self.copies), self.classes)
         parts = [(slots.ravel(), rows, y)]
         if crowd := self.crowd:
-            labels = np.repeat([*crowd.labels, crowd.labels[side]], [*[crowd.size] * 2, crowd.joining])
+            labels = np.repeat(
+                [*crowd.labels, crowd.labels[side]], [*[crowd.size] * 2, crowd.joining]
+            )
             parts.append((crowd.slots, np.full(len(labels), len(self.inputs) - 1), labels))
         return Draw(members, side, Deal(*map(np.concatenate, zip(*parts, strict=True))))
 

@@ -49,8 +49,12 @@ class Spectrum:
             vectors[:-1] -= np.outer(vectors[:-1] @ vectors[-1], vectors[-1])
         return vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
 
+
 import os
-SHARP = float(os.environ.get("SHARP", 2)); TARGET = float(os.environ.get("TARGET", 8))
+
+SHARP = float(os.environ.get("SHARP", 2))
+TARGET = float(os.environ.get("TARGET", 8))
+
 
 def suitable_norm(view: AttackerView, config: DPConfig, directions: np.ndarray) -> float:
     """Long enough that the gradient is clipped all the time, and dwarfs that of the biases. Short

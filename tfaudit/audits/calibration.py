@@ -8,11 +8,17 @@ import numpy as np
 from scipy import special
 
 from tfaudit.bounds.curves import gaussian_shift
-from tfaudit.bounds.looks import Look
 from tfaudit.bounds.lower import Counts, Rates, epsilon_from_rates
 
 _SMOOTHING = 0.8
 _THRESHOLDS = 300
+
+
+class Aim(NamedTuple):
+    """The trials a side and the α that choices are made for."""
+
+    trials: int
+    alpha: float
 
 
 class Sample(NamedTuple):
@@ -41,26 +47,31 @@ class Scorer(NamedTuple):
 
 
 class Choice(NamedTuple):
-    """Everything that calibration chose. `curve_threshold` serves the curve-based figures."""
+    """Everything that calibration chose.
+
+    Attributes:
+        threshold: for ε. `curve_threshold` is for the test of the whole curve.
+        rare_alarms: whether false alarms are the rarer error at `threshold`, and not misses.
+    """
 
     candidate: int
     size: int
     scorer: Scorer
     threshold: float
     curve_threshold: float
+    rare_alarms: bool
 
 
-def choose(
-    candidate: int, samples: Sequence[Sample], fit: bool, look: Look, delta: float
-) -> Choice:
-    """The test that promises most at this look, from one candidate's samples in order of size."""
+def choose(candidate: int, samples: Sequence[Sample], fit: bool, aim: Aim, delta: float) -> Choice:
+    """The test that promises most for this aim, from one candidate's samples in order of size."""
     scorer = _fit_scorer(samples, fit)
-    sample = _best_size(samples, scorer, look, delta)
+    sample = _best_size(samples, scorer, aim, delta)
     with_, without = scorer(sample.with_poison), scorer(sample.without)
     epsilon = functools.partial(epsilon_from_rates, delta=delta, group_size=sample.size)
-    _, threshold = _best_threshold(with_, without, look, epsilon)
-    _, curve_threshold = _best_threshold(with_, without, look, gaussian_shift)
-    return Choice(candidate, sample.size, scorer, threshold, curve_threshold)
+    _, threshold = _best_threshold(with_, without, aim, epsilon)
+    _, curve_threshold = _best_threshold(with_, without, aim, gaussian_shift)
+    hits = sum(_hit_rates(side, np.array([threshold]))[0] for side in (with_, without))
+    return Choice(candidate, sample.size, scorer, threshold, curve_threshold, hits < 1)
 
 
 def _fit_scorer(samples: Sequence[Sample], fit: bool) -> Scorer:
@@ -96,7 +107,7 @@ def separation(sample: Sample, fit: bool) -> float:
     return float((a.mean() - b.mean()) / (np.sqrt((a.var() + b.var()) / 2) + 1e-12))
 
 
-def _best_size(samples: Sequence[Sample], scorer: Scorer, look: Look, delta: float) -> Sample:
+def _best_size(samples: Sequence[Sample], scorer: Scorer, aim: Aim, delta: float) -> Sample:
     """The sample, of those in order of size, that promises the highest bound.
 
     A small poison's effect is measured far less well than a large one's, and luck must not pick
@@ -113,7 +124,7 @@ def _best_size(samples: Sequence[Sample], scorer: Scorer, look: Look, delta: flo
             excess = 0 if per_record is None else effect - per_record * sample.size
             luck, per_record = np.clip(excess, 0, 3 * error) + error, effect / sample.size
         figure = functools.partial(epsilon_from_rates, delta=delta, group_size=sample.size)
-        promises.append(_best_threshold(with_ - luck, without, look, figure)[0])
+        promises.append(_best_threshold(with_ - luck, without, aim, figure)[0])
     # Where no size promises anything, the largest has the best chance.
     return samples[-1 - int(np.argmax(promises))]
 
@@ -121,7 +132,7 @@ def _best_size(samples: Sequence[Sample], scorer: Scorer, look: Look, delta: flo
 def _best_threshold(
     scores_with: np.ndarray,
     scores_without: np.ndarray,
-    look: Look,
+    aim: Aim,
     figure: Callable[[Rates], np.ndarray],
 ) -> tuple[float, float]:
     """The figure that the counted trials can be expected to reach, and the threshold for it."""
@@ -134,10 +145,10 @@ def _best_threshold(
         [*between, *np.linspace(finite[0], finite[-1], _THRESHOLDS), finite[0] - 1]
     )
     hits_with, hits_without = (
-        look.trials * _hit_rates(side, thresholds)
+        aim.trials * _hit_rates(side, thresholds)
         for side in _equally_wide(scores_with, scores_without)
     )
-    expected = figure(Counts(hits_with, look.trials, hits_without, look.trials, look.alpha).rates())
+    expected = figure(Counts(hits_with, aim.trials, hits_without, aim.trials, aim.alpha).rates())
     best = expected.max()
     merit = expected if best > 0 else hits_with - hits_without
     ties = thresholds[merit >= merit.max() - 1e-9]

@@ -1,14 +1,14 @@
 """The designs of experiment. Each turns an attack's plan into arms, and trials into a bound."""
 
 import dataclasses
-import math
 from typing import Protocol
 
 import numpy as np
 
 from tfaudit.attacks.base import Attack, AttackerView, Candidate
 from tfaudit.attacks.canaries import CanarySet
-from tfaudit.audits import paired
+from tfaudit.attacks.lottery import Lottery
+from tfaudit.audits import paired, pool
 from tfaudit.audits.one_run import audit_one_run
 from tfaudit.audits.results import AuditResult
 from tfaudit.audits.settings import DEFAULT_TRIALS, Settings
@@ -21,9 +21,15 @@ _LARGEST_POISON_SHOWN = 200_000
 
 
 class Design(Protocol):
-    """What `Attack.design` names. `sweeps` says whether its results can make up a sweep."""
+    """What `Attack.design` names.
+
+    Attributes:
+        sweeps: whether its results can make up a sweep.
+        any_length: whether its trials are the same however many are asked for.
+    """
 
     sweeps: bool
+    any_length: bool
 
     def checked(self, attack: Attack, settings: Settings, records: int) -> Settings:
         """The settings as they apply here. Those that cannot are refused."""
@@ -31,14 +37,43 @@ class Design(Protocol):
     def models(self, attack: Attack, settings: Settings) -> int:
         """About how many it trains."""
 
-    def run(self, attack: Attack, threat: ThreatModel, claim: float, began: float) -> AuditResult:
-        """`began` is when the time budget started, on the monotonic clock."""
+    def run(
+        self,
+        attack: Attack,
+        threat: ThreatModel,
+    ) -> AuditResult: ...
+
+
+class CanaryLottery:
+    """Many models, each with a few members of a large pool of canaries."""
+
+    sweeps = any_length = True
+
+    def checked(self, attack: Attack, settings: Settings, records: int) -> Settings:
+        if settings.calibration_trials or len(settings.poison_size) > 1:
+            raise SettingError(
+                "A pool learns as it goes, and takes no calibration_trials or list of sizes. "
+                "Those are for paired audits, such as --attack=clipbkd."
+            )
+        if settings.init == "crafted":
+            raise SettingError("A pool has no crafted start. Use --attack=clipbkd.")
+        return settings
+
+    def models(self, attack: Attack, settings: Settings) -> int:
+        return settings.trials or DEFAULT_TRIALS
+
+    def run(self, attack: Attack, threat: ThreatModel) -> AuditResult:
+        lottery = attack.plan(threat.view, threat.context(threat.plain_start))
+        if not isinstance(lottery, Lottery):
+            raise SettingError(f"The {attack.name} attack's plan must be a Lottery.")
+        threat.send_candidates(threat.as_trained_on(lottery.inputs))
+        return pool.PoolAudit(lottery, threat).run()
 
 
 class Paired:
     """Many models with one poison, and many without."""
 
-    sweeps = True
+    sweeps, any_length = True, False
 
     def checked(self, attack: Attack, settings: Settings, records: int) -> Settings:
         sizes = settings.poison_size or [size for size in attack.sizes() if 2 * size <= records]
@@ -49,9 +84,8 @@ class Paired:
     def models(self, attack: Attack, settings: Settings) -> int:
         return 3 * (settings.trials or DEFAULT_TRIALS)
 
-    def run(self, attack: Attack, threat: ThreatModel, claim: float, began: float) -> AuditResult:
+    def run(self, attack: Attack, threat: ThreatModel) -> AuditResult:
         settings, context = threat.settings, threat.context(threat.plain_start)
-        threat.runner.progress.say(paired.announce(settings, claim))
         plan = attack.plan(threat.view, context)
         if not (isinstance(plan, (list, tuple)) and {*map(type, plan)} == {Candidate}):
             raise SettingError(f"The {attack.name} attack's plan must be a list of Candidates.")
@@ -63,11 +97,8 @@ class Paired:
         def make_arm(name: str, candidate: Candidate, change: Change) -> Arm:
             return threat.arm(name, starts[id(candidate)], change, candidate.query)
 
-        fit = attack.tune or settings.access == "weights"
-        deadline = began + (settings.time_budget or math.inf)
-        result, winner = paired.PairedAudit(
-            threat.runner, candidates, make_arm, threat.config, settings, claim, fit, deadline
-        ).run()
+        fit = attack.tune or settings.access != "outputs"
+        result, winner = paired.PairedAudit(threat, candidates, make_arm, fit).run()
         if not threat.may_show:
             return result.without_poison(1.0 if fit else winner.unit)
         if (record := winner.poison.x[0]).size > _LARGEST_POISON_SHOWN:
@@ -86,17 +117,17 @@ class Paired:
 class OneRun:
     """One model, or a few, with a random half of many canaries."""
 
-    sweeps = False
+    sweeps = any_length = False
 
     def checked(self, attack: Attack, settings: Settings, records: int) -> Settings:
-        if settings.time_budget or settings.stop_early:
-            raise SettingError("time_budget and stop_early are for paired audits, not for one run.")
+        if settings.time_budget:
+            raise SettingError("time_budget is for audits of many models, not for one run.")
         return settings
 
     def models(self, attack: Attack, settings: Settings) -> int:
         return attack.runs
 
-    def run(self, attack: Attack, threat: ThreatModel, claim: float, began: float) -> AuditResult:
+    def run(self, attack: Attack, threat: ThreatModel) -> AuditResult:
         settings, start = threat.settings, threat.plain_start
         if settings.init == "crafted":
             start = Start(trainable=attack.crafted_start(threat.view))
@@ -109,12 +140,10 @@ class OneRun:
         def make_arm(name: str, change: Change, pushes: np.ndarray | None) -> Arm:
             return dataclasses.replace(threat.arm(name, start, change, query), pushes=pushes)
 
-        return audit_one_run(
-            threat.runner, canaries, make_arm, threat.config, settings, claim, threat.may_show
-        )
+        return audit_one_run(threat, canaries, make_arm)
 
 
-DESIGNS: dict[str, Design] = {"paired": Paired(), "one run": OneRun()}
+DESIGNS: dict[str, Design] = {"pool": CanaryLottery(), "paired": Paired(), "one run": OneRun()}
 
 
 def design_of(attack: Attack) -> Design:

@@ -4,9 +4,7 @@ import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar, Self
 
-import numpy as np
-
-from tfaudit.bounds.lower import Counts, count_hits
+from tfaudit.bounds.lower import Counts
 
 Stored = dict[str, Any]  # An object of result.json, as it was parsed.
 EVIDENCE: dict[str, type["Evidence"]] = {}
@@ -21,6 +19,10 @@ class Evidence(Mapping[str, object]):
         at_ceiling: whether the test never erred.
         broken_models: those that ended in NaN.
         repeated_models: those left out for repeating others. None where nobody looked.
+        shares_randomness: whether so many repeat that the audit is worth little.
+        forfeited_models: those that count against the attack, because they were cut off and
+            trained again by code that does not repeat itself.
+        growth: (trials, ε) each time that the bound rose.
     """
 
     kind: ClassVar[str]
@@ -30,6 +32,9 @@ class Evidence(Mapping[str, object]):
     at_ceiling: bool = False
     broken_models: int = 0
     repeated_models: int | None = None
+    shares_randomness: bool = False
+    forfeited_models: int = 0
+    growth: Sequence[Sequence[float]] = ()
     poison_size: int = 1
     threshold: float | None = None
 
@@ -71,6 +76,9 @@ class Evidence(Mapping[str, object]):
             yield f"{self.repeated_models:,} more models repeated others bit for bit,"
             yield "and were not counted. Trials seem to share their randomness:"
             yield "draw it from config.seed, or from the system."
+        if self.forfeited_models:
+            yield f"{self.forfeited_models:,} models were cut off in training, and your code does"
+            yield "not repeat itself from a seed. They count as wrong guesses."
 
     def difference(self, poison_sizes: Sequence[int]) -> str:
         """What one data set has, in audits with these sizes."""
@@ -83,10 +91,6 @@ class Evidence(Mapping[str, object]):
 
     def about_poison(self) -> str:
         return ""
-
-    def growth(self, scores_with: np.ndarray, scores_without: np.ndarray) -> list[Counts]:
-        """The counts after more and more trials, if those give a bound."""
-        return []
 
     def epsilon_sharing_alpha(self, audits: int, delta: float) -> float:
         """The lower bound, were its α shared among this many audits."""
@@ -121,16 +125,21 @@ class Hits(Evidence):
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class PairedHits(Hits):
-    """The hits at the best of a paired audit's `looks`, and what may be said of its `poison`."""
+    """The hits of a paired audit, and what may be said of its `poison`. Only results of release
+    0.2.0 have `looks`: the counts at which they took their bounds."""
 
     kind, title = "paired", "paired audit"
     repeated_models: int | None = None
-    looks: list[Counts]
+    shares_randomness: bool = False
+    forfeited_models: int = 0
+    growth: Sequence[Sequence[float]] = ()
+    looks: Sequence[Counts] = ()
     poison: Mapping[str, object]
 
     @classmethod
     def from_stored(cls, stored: Stored) -> Self:
-        return super().from_stored(stored | {"looks": [Counts(**c) for c in stored["looks"]]})
+        looks = [Counts(**look) for look in stored["looks"]]
+        return super().from_stored({"growth": []} | stored | {"looks": looks})
 
     def to_stored(self) -> Stored:
         return vars(self) | {"looks": [look._asdict() for look in self.looks]}
@@ -141,14 +150,6 @@ class PairedHits(Hits):
 
     def about_poison(self) -> str:
         return "".join(f" {k.replace('_', ' ').capitalize()}: {v}." for k, v in self.poison.items())
-
-    def growth(self, scores_with: np.ndarray, scores_without: np.ndarray) -> list[Counts]:
-        most = min(len(scores_with), len(scores_without))
-        return [
-            count_hits(scores_with[:n], scores_without[:n], self.threshold, self.alpha)
-            for n in np.unique(np.linspace(1, most, 60).astype(int))
-            if self.independent
-        ]
 
     def epsilon_sharing_alpha(self, audits: int, delta: float) -> float:
         shared = (look._replace(alpha=look.alpha / audits) for look in self.looks)
@@ -174,3 +175,42 @@ class CoinGuesses(Evidence):
 
     def difference(self, poison_sizes: Sequence[int]) -> str:
         return "a canary"
+
+
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class PoolGuesses(Evidence):
+    """How well the members of many models were guessed.
+
+    Attributes:
+        members: how many of the `candidates` joined a model, on average.
+        records_displaced: how many of the data's own gave way to them and to the sampler's test.
+        guesses: those of the rule that proved most, of which `correct` were right.
+        trade_off: (false alarm rate, hit rate) for each rule.
+        clean_accuracy: that of a few models without canaries.
+    """
+
+    kind, title, planted, scored = "pool", "pool audit", "canary", "canaries"
+    models: int
+    candidates: int
+    members: float
+    poison_size: int
+    records_displaced: int
+    guesses: int
+    correct: int
+    trade_off: Sequence[Sequence[float]]
+    growth: Sequence[Sequence[float]]
+    clean_accuracy: float
+    at_ceiling: bool
+    broken_models: int
+    forfeited_models: int
+    shares_randomness: bool
+
+    def sentence(self) -> str:
+        return (
+            f"Each of {self.models:,} models got about {self.members:,.0f} of {self.candidates:,} "
+            f"canaries, by chance. The test named {self.guesses:,} as members, and was right on "
+            f"{self.correct:,}; luck gives {self.guesses * self.members / self.candidates:,.0f}."
+        )
+
+    def difference(self, poison_sizes: Sequence[int]) -> str:
+        return "a canary" if max(poison_sizes) == 1 else f"{max(poison_sizes)} copies of a canary"

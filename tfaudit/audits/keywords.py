@@ -32,6 +32,7 @@ class Keywords(TypedDict, total=False):
     alpha: float
     delta: float
     claimed_epsilon: float | None
+    claims: str
     time_budget: float | None
     stop_early: bool
     seed: int

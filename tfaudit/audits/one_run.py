@@ -6,15 +6,15 @@ import numpy as np
 from scipy import special, stats
 
 from tfaudit.attacks.canaries import CanarySet
+from tfaudit.audits import power
 from tfaudit.audits.evidence import CoinGuesses
-from tfaudit.audits.results import AuditResult
+from tfaudit.audits.results import AuditResult, Scrutiny
 from tfaudit.audits.settings import Settings
+from tfaudit.audits.threat_model import ThreatModel
 from tfaudit.bounds import one_run
-from tfaudit.mechanism import accounting
-from tfaudit.mechanism.config import DPConfig
 from tfaudit.mechanism.neighbours import Change
 from tfaudit.trials.jobs import Arm
-from tfaudit.trials.runner import Request, TrialRunner
+from tfaudit.trials.runner import Request
 
 _SCORES_KEPT = 10_000
 
@@ -28,15 +28,24 @@ def _bound(
     return one_run.steinke_epsilon(guesses, settings.alpha, settings.delta), guesses
 
 
+def _scrutiny(
+    threat: ThreatModel, canaries: CanarySet, scores: np.ndarray, included: np.ndarray
+) -> Scrutiny:
+    """Only the claimed ε is tested. Would normal scores have refuted it, without the noise?"""
+    signal, settings = power.Signal.between(scores[included], scores[~included]), threat.settings
+    ideal = threat.config.ideal_signal * (1 if settings.neighbours.blanks else 2)
+    noiseless = power.signal_with(0, signal.surely, power.rest_beside(signal.surely, ideal))
+    margins = np.random.default_rng(0).normal(noiseless / 2, size=len(scores))
+    epsilon, _ = _bound(canaries, margins[np.argsort(-np.abs(margins))] > 0, settings)
+    return Scrutiny(signal=signal.size, noise_caught=0.0 if epsilon > threat.claim else None)
+
+
 def audit_one_run(
-    runner: TrialRunner,
+    threat: ThreatModel,
     canaries: CanarySet,
     make_arm: Callable[[str, Change, np.ndarray | None], Arm],
-    config: DPConfig,
-    settings: Settings,
-    claim: float,
-    may_show: bool,
 ) -> AuditResult:
+    runner, settings = threat.runner, threat.settings
     total = canaries.runs * canaries.size
     ceiling, _ = _bound(canaries, np.ones(total, bool), settings)
     runner.progress.say(f"With {total:,} canaries, a perfect attack would prove ε ≥ {ceiling:.2f}.")
@@ -65,15 +74,15 @@ def audit_one_run(
         )
     epsilon, guesses = _bound(canaries, correct, settings)
     sides = [scores[included], scores[~included]]
-    if not may_show:  # A score is one record's loss, or one weight: keep only their order.
+    if not threat.may_show:  # A score is one record's loss, or one weight: keep only their order.
         ranks = special.ndtri(stats.rankdata(scores, nan_policy="omit") / (len(scores) + 1))
         sides = [np.sort(ranks[included]), np.sort(ranks[~included])]
     with_, without = (side[:: len(side) // _SCORES_KEPT + 1].tolist() for side in sides)
     return AuditResult(
         epsilon_lower=epsilon,
-        epsilon_upper=accounting.epsilon_upper_bound(config, settings.delta, settings.neighbours),
+        epsilon_upper=threat.epsilon_upper,
         epsilon_ceiling=ceiling,
-        claimed_epsilon=claim,
+        claimed_epsilon=threat.claim,
         evidence=CoinGuesses(
             canaries=guesses.canaries,
             guesses=guesses.made,
@@ -81,6 +90,7 @@ def audit_one_run(
             at_ceiling=epsilon >= ceiling > 0,
             broken_models=int(np.isnan(table).any(1).sum()),
         ),
+        scrutiny=_scrutiny(threat, canaries, scores, included),
         curve_based=curve_based,
         scores_with=with_,
         scores_without=without,

@@ -1,79 +1,91 @@
-"""The paired audit: calibrate on some trials, then count hits on fresh ones."""
+"""The paired audit: calibrate on some trials, then bet on fresh ones."""
 
 import dataclasses
 import functools
 import math
+import time
 from collections.abc import Callable, Sequence
 
 import numpy as np
+from scipy import special
 
 from tfaudit.attacks.base import Candidate
-from tfaudit.audits import calibration, repeats
-from tfaudit.audits.calibration import Choice
+from tfaudit.audits import calibration, power, repeats
+from tfaudit.audits.calibration import Aim, Choice
 from tfaudit.audits.evidence import PairedHits
-from tfaudit.audits.planning import Planner
+from tfaudit.audits.power import Signal
 from tfaudit.audits.results import AuditResult
-from tfaudit.audits.settings import DEFAULT_TRIALS, Settings
+from tfaudit.audits.settings import DEFAULT_TRIALS, MAX_TRIALS
+from tfaudit.audits.threat_model import ThreatModel
+from tfaudit.audits.wagers import Strategy, Wagers
 from tfaudit.bounds import curves, lower
-from tfaudit.bounds.looks import Look, plan_looks, trials_to_refute
+from tfaudit.bounds.betting import Game, Tally
 from tfaudit.errors import SettingError
 from tfaudit.mechanism import accounting
 from tfaudit.mechanism.config import DPConfig
 from tfaudit.mechanism.neighbours import Change
 from tfaudit.trials.jobs import Arm, Observation
-from tfaudit.trials.runner import OutOfTimeError, Request, TrialRunner
+from tfaudit.trials.runner import OutOfTimeError, Request
+from tfaudit.trials.stopping import REFUTED, Stop
 
 _TIMING_TRIALS = 4
 _TUNING_SHARE = 4  # Candidates are compared on this fraction of the calibration trials.
+_FEWEST_TUNING_TRIALS = 8
+_STAKES = np.array([0.15, 0.35, 0.6, 0.8, 0.93, 0.99])
+# A round is one model from each side. The first two rules bet against ε, on the models that are
+# flagged and on those that are not. The others do the same against tangents of the curve.
+_TANGENTS = np.repeat([0.5, 0.3, 0.1, 0.03, 0.005], 2)
+_ON_EPSILON = np.arange(len(_TANGENTS)) < 2
 
 
-def announce(settings: Settings, claim: float) -> str:
-    """What the audit can show at best, said before it starts."""
-    size, trials = settings.poison_size[0], settings.trials or DEFAULT_TRIALS
-    may_stop = settings.stop_early or settings.time_budget is not None
-    last = plan_looks(trials, settings.alpha, may_stop=may_stop)[-1]
-    ceiling = last.ceiling(settings.delta, size)
-    text = f"With {trials:,} trials a side, a perfect attack would prove ε ≥ {ceiling:.2f}."
-    if len(settings.poison_size) > 1:
-        text = f"{text[:-1]} at poison size {size}, and less at a larger one."
-    if settings.time_budget and not settings.trials:
-        text = f"As many trials as fit in {settings.time_budget:g} s will run."
-    needed = math.isfinite(claim) and trials_to_refute(claim, settings.alpha, settings.delta, size)
-    if not needed:
-        return f"{text} No number of trials can refute the claim ε = {claim:.3g}."
-    return f"{text} Refuting the claim ε = {claim:.3g} takes at least {needed:,}."
+def _strategy(choice: Choice) -> Strategy:
+    ones = np.ones((1, len(_TANGENTS)))
+    on_epsilon = np.resize([9, 1] if choice.rare_alarms else [1, 9], ones.size) * _ON_EPSILON
+    game = Game(1, 1, choice.size, ones[0], _STAKES)
+    return Strategy(game, on_epsilon, ~_ON_EPSILON * 1, lambda _: _TANGENTS, Tally(ones, 0 * ones))
 
 
-@dataclasses.dataclass
+def _tally(with_flagged: np.ndarray, without_flagged: np.ndarray, repeated: bool = False) -> Tally:
+    """From whether each side's model is flagged: a row for each round, a column for each rule."""
+    on_flagged = np.arange(len(_TANGENTS)) % 2 == 0
+    right = np.where(on_flagged, with_flagged, ~without_flagged)
+    return Tally(right * 1.0, np.where(on_flagged, without_flagged, ~with_flagged) * 1.0, repeated)
+
+
+def _simulate(signal: float, rounds: int) -> Tally:
+    """Rounds with normal scores, and thresholds where calibration would put them."""
+    cuts = np.where(_ON_EPSILON, max(signal / 2, -special.ndtri(min(3 / rounds, 0.5))), signal / 2)
+    noise = np.random.default_rng(0).normal(size=(2, 4000, 1))
+    return _tally(noise[0] + signal > cuts, noise[1] > cuts)
+
+
 class PairedAudit:
     """One audit of one attack's candidates.
 
-    Attributes:
+    Args:
         make_arm: (name, candidate, changed records) → the arm that trains on them.
         fit: whether a score is fitted to all features, or the attack's own is used.
-        deadline: on the monotonic clock.
     """
 
-    runner: TrialRunner
-    candidates: Sequence[Candidate]
-    make_arm: Callable[[str, Candidate, Change], Arm]
-    config: DPConfig
-    settings: Settings
-    claim: float
-    fit: bool
-    deadline: float = math.inf
+    def __init__(
+        self,
+        threat: ThreatModel,
+        candidates: Sequence[Candidate],
+        make_arm: Callable[[str, Candidate, Change], Arm],
+        fit: bool,
+    ) -> None:
+        self.threat, self.candidates, self.make_arm, self.fit = threat, candidates, make_arm, fit
+        self.runner, self.settings = threat.runner, threat.settings
+        self.trials = self.settings.trials or (
+            MAX_TRIALS if self.settings.time_budget else DEFAULT_TRIALS
+        )
 
     def run(self) -> tuple[AuditResult, Candidate]:
-        planner = Planner(self.runner, self.settings, self.deadline)
         try:
-            choice = self._kept(self._calibrate(planner))
-            looks = self._count(choice, planner)
+            choice = self._kept(self._calibrate())
         except OutOfTimeError:
-            raise SettingError(
-                f"time_budget ran out after {self.runner.models_used} models, before any could be "
-                "counted. Allow more time."
-            ) from None
-        return self._result(choice, looks), self.candidates[choice.candidate]
+            raise self.threat.out_of_time() from None
+        return self._count(choice), self.candidates[choice.candidate]
 
     def _requests(self, phase: str, index: int, size: int, count: int) -> list[Request]:
         candidate, neighbours = self.candidates[index], self.settings.neighbours
@@ -93,7 +105,7 @@ class PairedAudit:
 
     def _samples(self, pairs: list[tuple[int, int]], count: int) -> list[calibration.Sample]:
         requests = [r for pair in pairs for r in self._requests("calibration", *pair, count)]
-        rows = [table[:, :-1] for table in self.runner.observe(requests, self.deadline)]
+        rows = [table[:, :-1] for table in self.runner.observe(requests, self.threat.deadline)]
         return [
             calibration.Sample(size, *rows[2 * at : 2 * at + 2])
             for at, (_, size) in enumerate(pairs)
@@ -106,17 +118,32 @@ class PairedAudit:
             kept = choice.candidate, choice.size, scorer, choice.threshold, choice.curve_threshold
             self.runner.store.set_sealed_note("test", kept)
         candidate, size, (weights, broken), *thresholds = kept
-        return Choice(candidate, size, calibration.Scorer(np.array(weights), broken), *thresholds)
+        made = calibration.Scorer(np.array(weights), broken)
+        return Choice(candidate, size, made, thresholds[0], thresholds[1], choice.rare_alarms)
 
-    def _calibrate(self, planner: Planner) -> Choice:
-        settings, sizes = self.settings, self.settings.poison_size
-        look, count = planner.calibration(lambda: self._samples([(0, sizes[0])], _TIMING_TRIALS))
-        tuning = max(count // _TUNING_SHARE, min(count, 8)) if len(self.candidates) > 1 else 0
+    def _plan(self) -> tuple[Aim, int]:
+        """What choices aim at, and the trials for them. It is kept, so it never changes."""
+        settings, store, trials = self.settings, self.runner.store, self.trials
+        if not (plan := store.note("calibration")):
+            if settings.time_budget is not None:
+                self._samples([(0, settings.poison_size[0])], _TIMING_TRIALS)
+                pace = max(store.note("seconds") / store.trial_count(), 1e-9)
+                trials = max(
+                    min(int(0.35 * (self.threat.deadline - time.monotonic()) / pace), trials), 1
+                )
+            usual = min(max(trials // 10, 40), 250, max(trials * 2 // 5, 2))
+            usual *= 2 if len(settings.poison_size) == 1 else 1
+            store.set_note("calibration", plan := [trials, settings.calibration_trials or usual])
+        return Aim(plan[0], settings.alpha), plan[1]
+
+    def _calibrate(self) -> Choice:
+        settings, sizes, (aim, count) = self.settings, self.settings.poison_size, self._plan()
+        tuning = max(count // _TUNING_SHARE, _FEWEST_TUNING_TRIALS)
+        tuning *= len(self.candidates) > 1 and count >= tuning
         arms = 2 * len(sizes) if settings.neighbours.flips else len(sizes) + 1
         models = 2 * tuning * (len(self.candidates) - 1) + arms * count
-        self.runner.progress.expect(
-            self.runner.models_used + models + 2 * (settings.trials or look.trials)
-        )
+        counted = aim.trials if settings.time_budget else self.trials
+        self.runner.progress.expect(self.runner.models_used + models + 2 * counted)
 
         index = 0
         if tuning:  # At a larger size, where few trials tell candidates apart.
@@ -124,80 +151,87 @@ class PairedAudit:
             merits = [calibration.separation(s, self.fit) for s in self._samples(pairs, tuning)]
             index = int(np.argmax(merits))
         samples = self._samples([(index, size) for size in sizes], count)
-        return calibration.choose(index, samples, self.fit, look, settings.delta)
+        return calibration.choose(index, samples, self.fit, aim, settings.delta)
 
-    def _count(self, choice: Choice, planner: Planner) -> list[Look]:
-        """Runs the counted trials. Returns the looks taken, those of earlier runs included."""
-        settings, store = self.settings, self.runner.store
-        taken = [Look(*look) for look in store.note("looks", [])]
-        plan = planner.looks(taken)
-        self.runner.progress.expect(self.runner.models_used + 2 * plan[-1].trials)
+    def _count(self, choice: Choice) -> AuditResult:
+        threat, runner, stop = self.threat, self.runner, Stop(self.threat.deadline_for_trials)
+        wagers = Wagers(_strategy(choice), threat, threat.config, stop)
+        earlier = (trial for trials in runner.trials_so_far().values() for trial in trials)
+        watch, repeated, forfeited = repeats.Repeats(2, earlier, runner.workers), 0, 0
+        cuts = np.where(_ON_EPSILON, choice.threshold, choice.curve_threshold)
+        requests = self._requests("counted", choice.candidate, choice.size, self.trials)
+        scores: list[np.ndarray] = []
+        accuracy = 0.0
+        with stop.on_interrupt(lambda: bool(scores)):
+            for trials, lost in runner.rounds(requests, stop):
+                if stop.reason != REFUTED:
+                    rows, copies = np.array([t.numbers for t in trials]), watch.count_in(trials)
+                    scores.append(choice.scorer(rows[:, :-1]))
+                    accuracy += rows[:, -1].mean()
+                    repeated, forfeited = repeated + copies, forfeited + 2 * lost
+                    with_, without = scores[-1][:, None, None] > cuts
+                    wagers.add(_tally(with_, without, bool(copies)), forfeited=lost)
+        if not scores:
+            raise threat.out_of_time()
 
-        for look in plan:
-            try:
-                self._scores(choice, look.trials)
-            except OutOfTimeError:
-                if look is plan[0]:
-                    raise
-                break
-            if look not in taken:
-                taken.append(look)
-                store.set_note("looks", taken)
-            if settings.stop_early:
-                counts, _ = self._hits(choice, look)
-                if counts.epsilon(settings.delta, choice.size) > self.claim:
-                    break
-        return sorted(look for look in taken if look.trials <= plan[-1].trials)
-
-    def _scores(self, choice: Choice, trials: int) -> tuple[np.ndarray, np.ndarray, float]:
-        """The scores with and without the poison, and the mean accuracy."""
-        requests = self._requests("counted", choice.candidate, choice.size, trials)
-        with_, without = self.runner.observe(requests, self.deadline)
-        accuracy = float(np.mean([with_[:, -1], without[:, -1]]))
-        return choice.scorer(with_[:, :-1]), choice.scorer(without[:, :-1]), accuracy
-
-    def _hits(self, choice: Choice, look: Look) -> tuple[lower.Counts, lower.Counts]:
-        """The counts at the two thresholds. Trials that repeat each other count once."""
-        with_, without, _ = self._scores(choice, look.trials)
-        arms = self.runner.trials_so_far()
-        requests = self._requests("counted", choice.candidate, choice.size, look.trials)
-        sides = [arms.pop(request.arm.name)[: look.trials] for request in requests]
-        earlier = [trial for trials in arms.values() for trial in trials]
-        counted = repeats.independent(sides, earlier, self.runner.workers)
-        count = functools.partial(lower.count_independent_hits, (with_, without), counted)
-        return count(choice.threshold, look.alpha), count(choice.curve_threshold, look.alpha)
-
-    def _result(self, choice: Choice, looks: list[Look]) -> AuditResult:
-        delta, neighbours = self.settings.delta, self.settings.neighbours
-        with_, without, accuracy = self._scores(choice, looks[-1].trials)
-        counts, curve_counts = zip(*(self._hits(choice, look) for look in looks), strict=True)
-        best, last = max(reversed(counts), key=lambda c: c.epsilon(delta, choice.size)), counts[-1]
-        rates = max((c.rates() for c in curve_counts), key=curves.gaussian_shift)
-        noise = curves.noise_at_most(self.config, neighbours, choice.size, rates)
-        epsilon_curve = 0.0
-        if math.isfinite(noise):
-            run = dataclasses.replace(self.config, noise_multiplier=noise)
-            epsilon_curve = accounting.epsilon_upper_bound(run, delta, neighbours)
+        with_, without = np.transpose(scores)
+        counts = lower.count_hits(with_, without, choice.threshold, self.settings.alpha)
+        ideal = (
+            choice.size * threat.config.ideal_signal * (2 if self.settings.neighbours.flips else 1)
+        )
         return AuditResult(
-            epsilon_lower=best.epsilon(delta, choice.size),
-            epsilon_upper=accounting.epsilon_upper_bound(self.config, delta, neighbours),
-            epsilon_ceiling=max(c.perfect().epsilon(delta, choice.size) for c in counts),
-            claimed_epsilon=self.claim,
+            epsilon_lower=wagers.bound.epsilon,
+            epsilon_upper=threat.epsilon_upper,
+            epsilon_ceiling=wagers.ceiling,
+            claimed_epsilon=threat.claim,
             evidence=PairedHits(
-                **best._asdict(),
+                **counts._asdict(),
                 poison_size=choice.size,
                 threshold=choice.threshold,
-                at_ceiling=best == best.perfect(),
-                broken_models=int(np.isinf([with_, without]).sum()),
-                repeated_models=2 * looks[-1].trials - last.trials_with - last.trials_without,
-                looks=list(counts),
+                at_ceiling=counts == counts.perfect(),
+                broken_models=int(np.isinf(scores).sum()),
+                repeated_models=repeated,
+                shares_randomness=repeated > len(scores) / 2,
+                forfeited_models=forfeited,
+                growth=wagers.bound.growth,
+                looks=[],
                 poison=self.candidates[choice.candidate].about,
             ),
-            curve_based={"epsilon_claimed_curve": epsilon_curve, "noise_multiplier_at_most": noise},
+            scrutiny=power.scrutinise(
+                wagers,
+                threat,
+                stop,
+                Signal.between(with_, without),
+                ideal,
+                functools.partial(_simulate, rounds=len(scores)),
+                functools.partial(self._control, choice, min(max(len(scores) // 8, 4), 12)),
+            ),
+            curve_based={} if repeated else self._curve_based(choice, with_, without, stop),
             scores_with=with_.tolist(),
             scores_without=without.tolist(),
-            accuracy=accuracy,
+            accuracy=accuracy / len(scores),
         )
+
+    def _control(self, choice: Choice, trials: int, config: DPConfig) -> Signal:
+        requests = [
+            request._replace(arm=dataclasses.replace(request.arm, config=config))
+            for request in self._requests("control", choice.candidate, choice.size, trials)
+        ]
+        tables = self.runner.observe(requests, self.threat.deadline)
+        return Signal.between(*(choice.scorer(table[:, :-1]) for table in tables))
+
+    def _curve_based(
+        self, choice: Choice, with_: np.ndarray, without: np.ndarray, stop: Stop
+    ) -> dict[str, float]:
+        config, settings, count = self.threat.config, self.settings, len(with_)
+        # These limits are for a count that was fixed. One that the hits chose pays for all counts.
+        alpha = settings.alpha / (count * (count + 1) if stop.reason == REFUTED else 1)
+        rates = lower.count_hits(with_, without, choice.curve_threshold, alpha).rates()
+        noise, epsilon = curves.noise_at_most(config, settings.neighbours, choice.size, rates), 0.0
+        if math.isfinite(noise):
+            run = dataclasses.replace(config, noise_multiplier=noise)
+            epsilon = accounting.epsilon_upper_bound(run, settings.delta, settings.neighbours)
+        return {"epsilon_claimed_curve": epsilon, "noise_multiplier_at_most": noise}
 
 
 def _features(candidate: Candidate, fit: bool, seen: Observation) -> np.ndarray:

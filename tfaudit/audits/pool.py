@@ -64,7 +64,9 @@ class PoolAudit:
 
     def run(self) -> AuditResult:
         threat, settings = self._threat, self._threat.settings
-        trials = settings.trials or (MAX_TRIALS if settings.time_budget else default_trials(self._lottery))
+        trials = settings.trials or (
+            MAX_TRIALS if settings.time_budget else default_trials(self._lottery)
+        )
         self._announce(trials)
         stop = Stop(threat.deadline_for_trials)
         wagers = Wagers(self._strategy(), threat, self._held_config(), stop)
@@ -97,7 +99,9 @@ class PoolAudit:
             caught = wagers.would_catch_sampler(self._hit_rate_if_shuffled(crowd))
             scrutiny = dataclasses.replace(scrutiny, shuffling_caught=caught)
         best, ceiling = wagers.bound.best_rule, wagers.ceiling
-        with_, without = (s.T[np.isfinite(s.T)][:_MOST_SCORES] for s in (read.scores_with, read.scores_without))
+        with_, without = (
+            s.T[np.isfinite(s.T)][:_MOST_SCORES] for s in (read.scores_with, read.scores_without)
+        )
         return AuditResult(
             epsilon_lower=wagers.bound.epsilon,
             epsilon_upper=threat.epsilon_upper,
@@ -172,9 +176,11 @@ class PoolAudit:
         threat, inputs = self._threat, self._lottery.inputs[:4]
         arm = threat.arm("clean", threat.plain_start, threat.no_change, Query(inputs))
         request = Request(arm, self._baseline_models, lambda o: np.append(o.logits, o.accuracy))
-        trials = repeats.observe_apart(self._runner, request, threat.deadline)
-        shared = threat.settings.trainer and repeats.share_randomness(trials, self._runner.workers)
-        return float(np.mean([trial.numbers[-1] for trial in trials])), bool(shared)
+        shared = bool(threat.settings.trainer) and repeats.share_randomness(
+            self._runner, request, threat.deadline
+        )
+        [rows] = self._runner.observe([request], threat.deadline)
+        return float(rows[:, -1].mean()), shared
 
     def _request(self, name: str, config: DPConfig, trials: int) -> Request:
         threat, lottery, store = self._threat, self._lottery, self._runner.store
@@ -198,7 +204,9 @@ class PoolAudit:
     def _read(self, scorer: Scorer, seen: Observation, draw: Draw) -> Reading:
         margin, kept = np.nan, np.full((2, _SCORES_KEPT), np.nan)
         if not (found := scorer(seen, draw.members)):
-            return Reading(seen.accuracy, np.nan, margin, draw.side, *kept, *0 * np.array(self._ladder))
+            return Reading(
+                seen.accuracy, np.nan, margin, draw.side, *kept, *0 * np.array(self._ladder)
+            )
         if crowd := self._lottery.crowd:
             start = 0 if seen.start_logits is None else seen.start_logits[-1]
             margin = np.subtract(*(seen.logits[-1] - start)[list(crowd.labels)])
@@ -207,7 +215,9 @@ class PoolAudit:
         for row, side in zip(kept, (scores[draw.members], scores[others]), strict=True):
             row[: len(side)] = side[:: max(len(side) // _SCORES_KEPT, 1)][:_SCORES_KEPT]
         members = len(draw.members)
-        return Reading(seen.accuracy, members, margin, draw.side, *kept, tally.right[0], tally.wrong[0])
+        return Reading(
+            seen.accuracy, members, margin, draw.side, *kept, tally.right[0], tally.wrong[0]
+        )
 
     def _rates(self, read: Reading) -> tuple[np.ndarray, np.ndarray]:
         """Of false alarms and of hits, for each rule."""
@@ -219,7 +229,12 @@ class PoolAudit:
         """From the rule whose hit rate measures it best."""
         members = max(np.nansum(read.members), 1)
         least = 0.5 / members
-        alarms, hits = (np.clip(rates, least * scale, 1 - least) for rates, scale in zip(self._rates(read), (members / self._candidates / len(read.members), 1), strict=True))
+        alarms, hits = (
+            np.clip(rates, least * scale, 1 - least)
+            for rates, scale in zip(
+                self._rates(read), (members / self._candidates / len(read.members), 1), strict=True
+            )
+        )
         cuts = special.ndtri([alarms, hits])
         counts = np.array([[self._candidates * len(read.members) - members], [members]])
         variances = special.ndtr(cuts) * special.ndtr(-cuts) * 2 * np.pi * np.exp(cuts**2) / counts
@@ -240,7 +255,9 @@ class PoolAudit:
     def _control(self, config: DPConfig, counted: int) -> Signal:
         trials = min(max(math.ceil(200 / self._lottery.members), 3), max(counted // 8, 3)) + 2
         self._runner.progress.expect(self._runner.models_used + trials)
-        [rows] = self._runner.observe([self._request("control", config, trials)], self._threat.deadline)
+        [rows] = self._runner.observe(
+            [self._request("control", config, trials)], self._threat.deadline
+        )
         return self._signal(Reading.of(rows[2:].T))  # The first two only teach the scorer.
 
     def _hit_rate_if_shuffled(self, crowd: "_CrowdGuesser") -> float:
@@ -250,7 +267,9 @@ class PoolAudit:
         sampling = len(layout.slots) * config.sampling_rate * (1 - config.sampling_rate)
         share = config.noise_multiplier / math.sqrt(config.noise_multiplier**2 + sampling)
         ideal, signal = 2 * layout.joining * config.ideal_signal * share, crowd.signal.surely
-        return float(special.ndtr(power.signal_with(share, signal, power.rest_beside(signal, ideal)) / 2))
+        return float(
+            special.ndtr(power.signal_with(share, signal, power.rest_beside(signal, ideal)) / 2)
+        )
 
 
 class _CrowdGuesser:

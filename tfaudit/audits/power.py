@@ -11,7 +11,6 @@ from collections.abc import Callable
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy import special, stats
 
 from tfaudit.audits.results import Scrutiny
 from tfaudit.audits.threat_model import ThreatModel
@@ -36,13 +35,11 @@ class Signal:
 
     @classmethod
     def between(cls, scores_with: ArrayLike, scores_without: ArrayLike) -> "Signal":
-        """From how often one side outscores the other, which outliers and NaN cannot upset."""
-        sides = [np.nan_to_num(side, nan=np.inf) for side in (scores_with, scores_without)]
+        sides = [side[np.isfinite(side)] for side in map(np.asarray, (scores_with, scores_without))]
         if min(counts := list(map(len, sides))) < 2:
             return cls(0.0, math.inf)
-        pairs = counts[0] * counts[1]
-        wins = stats.rankdata(np.concatenate(sides))[: counts[0]].sum() - math.comb(counts[0] + 1, 2)
-        size = math.sqrt(2) * float(special.ndtri((wins + 0.25) / (pairs + 0.5)))
+        spread = math.sqrt(sum(side.var(ddof=1) for side in sides) / 2)
+        size = float(np.clip((sides[0].mean() - sides[1].mean()) / (spread or 1e-300), -99, 99))
         return cls(size, math.sqrt(1 / counts[0] + 1 / counts[1] + size**2 / 2 / sum(counts)))
 
     @property
@@ -76,9 +73,10 @@ def scrutinise(
         simulate: from a signal to a sample of rounds.
         control: trains a few models with another config, and measures their signal.
     """
-    p_values = (w.p_value if w else None for w in (wagers.claim, wagers.curve, wagers.sampler))
-    found = Scrutiny(*p_values, signal=signal.size, stopped=stop.reason)
-    if found.p_value <= threat.settings.alpha or math.isinf(threat.claim):
+    curve_p, sampler_p = (w.p_value if w else None for w in (wagers.curve, wagers.sampler))
+    found = Scrutiny(wagers.claim.p_value, curve_p, sampler_p, signal.size, stopped=stop.reason)
+    accused = wagers.bound.epsilon > threat.claim or found.mechanism_p <= threat.settings.alpha
+    if accused or math.isinf(threat.claim):
         return found
 
     rest = rest_beside(signal.surely, ideal) if wagers.curve else _LEAST_REST

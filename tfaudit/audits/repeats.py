@@ -7,24 +7,53 @@ gives the same model twice, and its trials are independent all the same.
 
 import collections
 import itertools
-from collections.abc import Collection, Hashable, Sequence
+import time
+from collections.abc import Collection, Hashable, Iterable, Sequence
 
 import numpy as np
 from scipy import special
 
+from tfaudit.trials.runner import Request, TrialRunner
 from tfaudit.trials.store import Trial
 
 _UNLIKELY = 1e-4  # To take chance for shared randomness costs strength, never soundness.
 
 
-def independent(
-    sides: Sequence[Sequence[Trial]], earlier: Sequence[Trial], workers: int
-) -> list[np.ndarray]:
-    """For each side, which of its trials count. `earlier` are those that choices were made on."""
-    models, seen = [list(map(_model, side)) for side in sides], set(map(_model, earlier))
-    if _by_chance(models, seen, workers):
-        return [np.ones(len(side), bool) for side in models]
-    return [_first_time(side, set(seen)) for side in models]
+class Repeats:
+    """Watches the sides of an audit. `earlier` are the trials that choices were made on."""
+
+    def __init__(self, sides: int, earlier: Iterable[Trial], workers: int) -> None:
+        self._earlier, self._workers = set(map(_model, earlier)), workers
+        self._sides: list[list[Hashable]] = [[] for _ in range(sides)]
+        self._seen = [set(self._earlier) for _ in range(sides)]
+        self._by_chance, self._judged_at = False, 0.0
+
+    def count_in(self, trials: Sequence[Trial]) -> int:
+        """How many of a round's trials repeat an earlier one, and not by chance."""
+        repeated = 0
+        for model, side, seen in zip(map(_model, trials), self._sides, self._seen, strict=True):
+            repeated += model in seen
+            side.append(model)
+            seen.add(model)
+        if repeated and (rounds := len(self._sides[0])) > 1.05 * self._judged_at:
+            self._by_chance = _by_chance(self._sides, self._earlier, self._workers)
+            self._judged_at = rounds
+        return 0 if self._by_chance else repeated
+
+
+def share_randomness(runner: TrialRunner, request: Request, deadline: float) -> bool:
+    """Whether some trials of one arm repeat each other, though not all. It needs three at least.
+
+    All alike is a trainer with a fixed seed, which is fair game. A seed from the clock looks the
+    same within a second, so then the last trial waits.
+    """
+    name = request.arm.name
+    runner.observe([request._replace(trials=request.trials - 1)], deadline)
+    if len(set(map(_model, runner.store.trials(name, request.trials - 1).values()))) == 1:
+        time.sleep(1)
+    runner.observe([request], deadline)
+    models = list(map(_model, runner.store.trials(name, request.trials).values()))
+    return 1 < len(set(models)) < len(models)
 
 
 def _model(trial: Trial) -> Hashable:
@@ -50,11 +79,3 @@ def _by_chance(sides: list[list[Hashable]], earlier: Collection[Hashable], worke
     chance = min(expected / pairs, 1)
     tails = special.bdtr(equal, pairs, chance), special.bdtrc(equal - 1, pairs, chance)
     return bool(min(tails) > _UNLIKELY)
-
-
-def _first_time(models: list[Hashable], seen: set[Hashable]) -> np.ndarray:
-    first = np.zeros(len(models), bool)
-    for at, model in enumerate(models):
-        first[at] = model not in seen
-        seen.add(model)
-    return first

@@ -10,6 +10,7 @@ import numpy as np
 
 from tfaudit.audits import verdicts
 from tfaudit.audits.evidence import Evidence, PairedHits
+from tfaudit.trials.stopping import INTERRUPTED
 
 _LIBRARIES = ("tfaudit", "tensorflow", "keras", "numpy", "scipy", "dp-accounting")
 
@@ -24,7 +25,7 @@ def versions() -> dict[str, str]:
 
 def unsupported_claim(claim: float, promised: float, noise_multiplier: float) -> str:
     """A warning if not even correct DP-SGD is promised to meet the claim; else nothing."""
-    if promised <= 1.01 * claim:  # People round their claims.
+    if verdicts.is_supported(claim, promised):
         return ""
     return (
         f"The noise multiplier {noise_multiplier:.3g} is too small for the claim ε = {claim:.3g}: "
@@ -44,6 +45,38 @@ class StatedSettings(TypedDict, total=False):
     learning_rate: float
     poison_size: list[int] | None
     init: str
+    claims: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Scrutiny:
+    """What an audit's tests found, and what they would have caught.
+
+    A p-value is the least α at which its test accuses, with α's sharing allowed for. It is None
+    for a test that was not made.
+
+    Attributes:
+        claim_p: of the test of the claimed ε.
+        curve_p: of the test of the accountant's whole trade-off curve.
+        sampler_p: of the test that batches are Poisson samples.
+        signal: the deviations between the scores with a poison and without it.
+        noise_caught: a trainer with at most this share of the audited one's noise would have been
+            caught, 4 times in 5. None if not even one without noise; or if this one was.
+        shuffling_caught: the same for one that shuffles. None if the sampler was not tested.
+        stopped: "refuted", "out of time" or "interrupted" if it ended before its last trial.
+    """
+
+    claim_p: float = 1.0
+    curve_p: float | None = None
+    sampler_p: float | None = None
+    signal: float | None = None
+    noise_caught: float | None = None
+    shuffling_caught: bool | None = None
+    stopped: str = ""
+
+    @property
+    def mechanism_p(self) -> float:
+        return min((p for p in (self.curve_p, self.sampler_p) if p is not None), default=1.0)
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -63,6 +96,8 @@ class AuditResult(verdicts.Judged):
         models_trained: all that the audit rests on, of which `models_reused` were stored earlier.
         compiled_with: the model's own "optimizer" and "loss", each if the audit used another.
         training_seconds: wall-clock time, without compiling.
+        scrutiny: None where scores from elsewhere could have refuted their claim, or have none;
+            and in results of release 0.2.0.
     """
 
     epsilon_lower: float
@@ -83,6 +118,7 @@ class AuditResult(verdicts.Judged):
     holds_records: bool = False
     models_reused: int = 0
     compiled_with: dict[str, str] = dataclasses.field(default_factory=dict)
+    scrutiny: Scrutiny | None = None
 
     @property
     def kind(self) -> str:
@@ -98,7 +134,16 @@ class AuditResult(verdicts.Judged):
 
     @property
     def verdict(self) -> str:
-        return verdicts.of_audit(self.epsilon_lower, self.claimed_epsilon)
+        return verdicts.of_audit(self)
+
+    @property
+    def interrupted(self) -> bool:
+        return bool(self.scrutiny and self.scrutiny.stopped == INTERRUPTED)
+
+    @property
+    def claims_mechanism(self) -> bool:
+        """Whether the trainer is held to the config's DP-SGD, and not only to an ε."""
+        return self.stated.get("claims") == "mechanism"
 
     def without_poison(self, unit: float) -> "AuditResult":
         """With no word of the poison's label or norm, even in the size of the scores."""

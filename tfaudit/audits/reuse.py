@@ -43,6 +43,7 @@ def resume(
     store = open_store()
     # A sweep that was interrupted while training anew still has its old result.
     finished = all(f and (f / "result.json").exists() for f in (report_folder, store.folder))
+    finished &= not store.note("interrupted")
     reuse = not (users_code and finished) if settings.reuse is None else settings.reuse
     if stored := store.trial_count():
         if reuse:

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from tfaudit.audits.evidence import Hits
-from tfaudit.audits.results import AuditResult
+from tfaudit.audits.results import AuditResult, Scrutiny
 from tfaudit.bounds import lower
 from tfaudit.errors import require_number
 
@@ -32,12 +32,15 @@ def audit_scores(
         thresholds, rates = lower.confidence_band(with_, without, alpha)
         used = float(thresholds[lower.epsilon_from_rates(rates, delta, group_size).argmax()])
     counts = lower.count_hits(with_, without, used, alpha)
+    ceiling = lower.epsilon_lower_bound(
+        *perfect, alpha, delta, group_size, None if threshold is None else 0.5
+    )
+    out_of_reach = claimed_epsilon is not None and ceiling <= claimed_epsilon
     return AuditResult(
         epsilon_lower=epsilon,
         epsilon_upper=math.inf,
-        epsilon_ceiling=lower.epsilon_lower_bound(
-            *perfect, alpha, delta, group_size, None if threshold is None else 0.5
-        ),
+        epsilon_ceiling=ceiling,
+        scrutiny=Scrutiny() if out_of_reach else None,
         claimed_epsilon=math.inf if claimed_epsilon is None else claimed_epsilon,
         evidence=Hits(
             **counts._asdict(),

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import math
 import pathlib
 from typing import TYPE_CHECKING
 
@@ -23,7 +24,6 @@ from tfaudit.mechanism.config import DPConfig
 from tfaudit.trials.digests import fingerprint, layers_digest, secret_of
 from tfaudit.trials.identity import Identity, Part, Role, parts_of, plain
 from tfaudit.trials.pools import placement
-from tfaudit.trials.pools.local import Pool
 from tfaudit.trials.runner import Progress, TrialRunner
 from tfaudit.trials.store import Store
 
@@ -41,7 +41,7 @@ class Session:
         self._design, self._common = design_of(attack), settings
         self._view, self._setup = prepare(builder, records, settings)
         self._as_built = self._view.keras_model.get_weights() if builder else None
-        self._pool: Pool | None = None
+        self._pool: placement.OnDemand | None = None
         self._public = records.public
         self._secret = b"" if self._public else secret_of(records.x, records.y)
 
@@ -65,7 +65,7 @@ class Session:
                     "takes arrays cannot be given. Use neighbours=replace."
                 )
             settings = dataclasses.replace(settings, access="outputs")
-        if attack.white_box and (settings.trainer or settings.access != "weights"):
+        if attack.white_box and (settings.trainer or settings.access == "outputs"):
             raise SettingError(
                 f"The {attack.name} attack needs the built-in trainer and access=weights."
             )
@@ -74,6 +74,9 @@ class Session:
     def identity(self, cell: Cell) -> Identity:
         attack, records = self._attack, self._records
         parts = Identity(parts_of(cell.config) | parts_of(cell.settings), attack=Part(attack.name))
+        if self._design.any_length:  # A longer audit goes on from a shorter one, at no cost.
+            for key in ("trials", "time_budget"):
+                parts[key] = dataclasses.replace(parts[key], role=Role.SHOWN)
         if cell.epsilon:  # So that its folder is found, even if the accountant changes.
             parts["epsilon"] = Part(cell.epsilon, Role.NAMES)
             parts["noise_multiplier"] = Part(cell.config.noise_multiplier, ~Role.NAMES)
@@ -116,9 +119,15 @@ class Session:
         }
 
     def audit(
-        self, cell: Cell, report_folder: pathlib.Path | None, progress: Progress, began: float
+        self,
+        cell: Cell,
+        report_folder: pathlib.Path | None,
+        progress: Progress,
+        began: float,
+        audits: int,
     ) -> AuditResult:
-        """Of a checked cell. `began` is when the time budget started, on the monotonic clock."""
+        """Of a checked cell. `began` is when the time budget started, on the monotonic clock.
+        It is one of `audits` in its sweep."""
         config, settings, attack = cell.config, cell.settings, self._attack
         claim, identity = self._claim(config, settings, progress), self.identity(cell)
         if unused := self._compiled_with(config):
@@ -131,8 +140,20 @@ class Session:
             self._pool = self._pool or self._open_pool(config, settings)
             runner = TrialRunner(self._pool, store, settings.seed, progress, recheck)
             may_show = self._public or settings.include_records
-            threat = ThreatModel(self._view, self._setup, runner, config, settings, may_show)
-            result = self._design.run(attack, threat, claim, began)
+            threat = ThreatModel(
+                self._view,
+                self._setup,
+                runner,
+                config,
+                settings,
+                may_show,
+                claim,
+                deadline=began + (settings.time_budget or math.inf),
+                audits=audits,
+                send_candidates=self._pool.send_candidates,
+            )
+            result = self._design.run(attack, threat)
+            store.set_note("interrupted", result.interrupted)
             shown = identity.settings() | {"device": store.note("device")}
             if not may_show:
                 given = attack.options().keys() & identity.keys()
@@ -154,7 +175,8 @@ class Session:
     def _claim(self, config: DPConfig, settings: Settings, progress: Progress) -> float:
         promised = accounting.epsilon_upper_bound(config, settings.delta, settings.neighbours)
         claim = promised if settings.claimed_epsilon is None else settings.claimed_epsilon
-        if warning := unsupported_claim(claim, promised, config.noise_multiplier):
+        warning = unsupported_claim(claim, promised, config.noise_multiplier)
+        if warning and settings.claims_mechanism:
             progress.say(warning)
         return claim
 
@@ -172,7 +194,9 @@ class Session:
         with seeded(self._common.seed):
             return builder()
 
-    def _open_pool(self, config: DPConfig, settings: Settings) -> Pool:
+    def _open_pool(self, config: DPConfig, settings: Settings) -> placement.OnDemand:
         count = self._design.models(self._attack, settings)
         where = settings.python, settings.workers, settings.trial_timeout, settings.ray_address
-        return placement.open_pool(self._setup, config, count, *where)
+        return placement.OnDemand(
+            self._setup, lambda setup: placement.open_pool(setup, config, count, *where)
+        )

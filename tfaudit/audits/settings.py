@@ -19,6 +19,7 @@ from tfaudit.trials.pools.local import find_interpreter
 
 STARTS = ("fixed", "random", "known", "crafted")
 ACCESS = ("weights", "outputs")
+CLAIMS = ("mechanism", "epsilon")
 MAX_TRIALS = 1_000_000
 DEFAULT_TRIALS = 500
 
@@ -29,15 +30,20 @@ Trainer = Callable[..., object]
 @dataclasses.dataclass(frozen=True)
 class Settings:
     """The settings of `tfaudit.audit`, each of which is also a flag. To add one, add a field here
-    and its type to `Keywords`. Its default must be how audits behaved before it."""
+    and its type to `Keywords`. If trials depend on it, its default must be how audits
+    behaved before it."""
 
     init: str = setting("fixed", "The start: fixed, random, known or crafted.")
     init_scale: float = setting(1.0, "Multiplies the random starting weights.")
     neighbours: Neighbours = setting(ADD, f"How the data sets differ: {', '.join(NEIGHBOURS)}.")
     access: str = setting("weights", "What the test sees of a model: weights, or only outputs.")
-    poison_size: Sequence[int] = setting((), "The sizes to choose from. By default 1,2,4,8.")
+    poison_size: Sequence[int] = setting(
+        (), "The sizes that a paired audit chooses from. By default 1,2,4,8."
+    )
     trials: int | None = setting(
-        None, f"Models a side in the bound. By default {DEFAULT_TRIALS}.", Role.QUESTION
+        None,
+        f"The most models in the bound. By default as the pool needs, or {DEFAULT_TRIALS} a side.",
+        Role.QUESTION,
     )
     calibration_trials: int | None = setting(None, "Models a side and size for all choices.")
     alpha: float = setting(0.05, "The chance that the lower bound is wrong.")
@@ -45,10 +51,15 @@ class Settings:
     claimed_epsilon: float | None = setting(
         None, "The claim, for these neighbours. By default the accountant's.", Role.QUESTION
     )
+    claims: str = setting(
+        "mechanism",
+        "What is claimed: the config's DP-SGD (mechanism), or only epsilon.",
+        Role.SHOWN,
+    )
     time_budget: float | None = setting(
         None, "Seconds for the audit. It runs as many trials as fit.", Role.QUESTION
     )
-    stop_early: bool = setting(False, "Stop once a violation is proven.", Role.QUESTION)
+    stop_early: bool = setting(True, "Stop once the claim is refuted.", Role.SHOWN)
     seed: int = setting(0, "All randomness of the audit derives from it.")
     # These two bind by the trainer's digest, so that a file may move.
     trainer: Trainer | None = setting(
@@ -78,6 +89,20 @@ class Settings:
     def folder(self) -> pathlib.Path | None:
         return pathlib.Path(self.output_dir).expanduser() if self.output_dir else None
 
+    @property
+    def claims_mechanism(self) -> bool:
+        return self.claims == "mechanism"
+
+    @property
+    def asks_for_pairs(self) -> bool:
+        """Whether one of them is a setting that only paired trials need."""
+        return bool(
+            self.poison_size
+            or self.calibration_trials
+            or self.neighbours.flips
+            or self.init == "crafted"
+        )
+
     def __post_init__(self) -> None:
         for name, least, most in (
             ("trials", 1, MAX_TRIALS),
@@ -99,6 +124,7 @@ class Settings:
         object.__setattr__(self, "neighbours", neighbours_named(self.neighbours))
         require_choice("init", self.init, STARTS)
         require_choice("access", self.access, ACCESS)
+        require_choice("claims", self.claims, CLAIMS)
         if self.init == "crafted" and self.init_scale != 1:
             raise SettingError("A crafted start sets its own scale: leave init_scale at 1.")
         sizes = several(self.poison_size)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import enum
+import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -10,19 +12,60 @@ if TYPE_CHECKING:
 
 NO_VIOLATION = "no violation found"
 INCONCLUSIVE = "inconclusive"
+NOT_AS_CLAIMED = "not as claimed"
 VIOLATION = "violation"
-EXIT_STATUS = {NO_VIOLATION: 0, INCONCLUSIVE: 1, VIOLATION: 3}
+# From best to worst.
+EXIT_STATUS = {NO_VIOLATION: 0, INCONCLUSIVE: 1, NOT_AS_CLAIMED: 3, VIOLATION: 3}
+ACCUSING = NOT_AS_CLAIMED, VIOLATION
 
 
-def of_audit(epsilon_lower: float, claim: float) -> str:
-    return VIOLATION if epsilon_lower > claim else NO_VIOLATION
+class Doubt(enum.Enum):
+    """Why an audit that refuted nothing is no pass."""
+
+    NO_CLAIM = enum.auto()
+    UNSUPPORTED_CLAIM = enum.auto()  # The accountant promises less.
+    SHARED_RANDOMNESS = enum.auto()
+    TOO_WEAK = enum.auto()  # Not even a trainer with no noise would have been caught.
+
+
+def is_supported(claim: float, promised: float) -> bool:
+    return promised <= 1.01 * claim  # People round their claims.
+
+
+def doubt_about(audit: AuditResult) -> Doubt | None:
+    if audit.scrutiny is None:
+        return None
+    if math.isinf(audit.claimed_epsilon):
+        return Doubt.NO_CLAIM
+    if audit.claims_mechanism and not is_supported(audit.claimed_epsilon, audit.epsilon_upper):
+        return Doubt.UNSUPPORTED_CLAIM
+    if audit.evidence.shares_randomness:
+        return Doubt.SHARED_RANDOMNESS
+    return Doubt.TOO_WEAK if audit.scrutiny.noise_caught is None else None
+
+
+def of_audit(audit: AuditResult) -> str:
+    if audit.epsilon_lower > audit.claimed_epsilon:
+        return VIOLATION
+    if audit.scrutiny and audit.scrutiny.mechanism_p <= audit.stated["alpha"]:
+        return NOT_AS_CLAIMED
+    return INCONCLUSIVE if doubt_about(audit) else NO_VIOLATION
 
 
 def of_sweep(audits: Sequence[AuditResult]) -> str:
     """The worst verdict of its audits, once they share α."""
-    bounds = (a.evidence.epsilon_sharing_alpha(len(audits), a.stated["delta"]) for a in audits)
-    found = map(of_audit, bounds, (audit.claimed_epsilon for audit in audits))
-    return max(found, key=EXIT_STATUS.__getitem__, default=NO_VIOLATION)
+    found = (_among(len(audits), audit) for audit in audits)
+    return max(found, key=list(EXIT_STATUS).index, default=NO_VIOLATION)
+
+
+def _among(count: int, audit: AuditResult) -> str:
+    alone, alpha = of_audit(audit), audit.stated["alpha"] / count
+    if not (scrutiny := audit.scrutiny):
+        shared = audit.evidence.epsilon_sharing_alpha(count, audit.stated["delta"])
+        return VIOLATION if shared > audit.claimed_epsilon else NO_VIOLATION
+    if alone not in ACCUSING or (alone == VIOLATION and scrutiny.claim_p <= alpha):
+        return alone
+    return NOT_AS_CLAIMED if scrutiny.mechanism_p <= alpha else INCONCLUSIVE
 
 
 def of_check(leaks: bool, essentials_ran: bool) -> str:

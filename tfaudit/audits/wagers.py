@@ -88,7 +88,9 @@ class Wagers:
         game = self.strategy.game
 
         def allowed(rates: np.ndarray) -> np.ndarray:
-            return curves.allowed_hit_rate(config, self._threat.settings.neighbours, game.size, rates)
+            return curves.allowed_hit_rate(
+                config, self._threat.settings.neighbours, game.size, rates
+            )
 
         rates = self.strategy.false_alarms(allowed)
         here, further = allowed(rates), allowed(rates * 1.001)
@@ -105,7 +107,9 @@ class Wagers:
         for wager in filter(None, (self.claim, self.curve)):
             wager.bet.add(tally)
         if self.sampler:
-            self.sampler.bet.add(Tally(*np.array([[[crowd_right is True]], [[crowd_right is False]]], float)))
+            self.sampler.bet.add(
+                Tally(*np.array([[[crowd_right is True]], [[crowd_right is False]]], float))
+            )
         self._threat.runner.progress.proven(self.bound.epsilon)
         if self.are_won and self._threat.settings.stop_early:
             self._stop.reason = REFUTED
@@ -122,7 +126,9 @@ class Wagers:
     @property
     def ceiling(self) -> float:
         game, delta = self.strategy.game, self._threat.settings.delta
-        found = betting.ceiling(game, self._shares, self.strategy.best, self.rounds, self.alpha, delta)
+        found = betting.ceiling(
+            game, self._shares, self.strategy.best, self.rounds, self.alpha, delta
+        )
         return max(found, self.bound.epsilon)
 
     def would_catch(self, sample: Tally) -> bool:

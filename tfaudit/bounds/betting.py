@@ -20,10 +20,15 @@ _EPSILONS = np.concatenate([np.arange(0, 5, _STEP), np.geomspace(5, 30, 360)]).r
 
 
 class Tally(NamedTuple):
-    """Right and wrong guesses: a row for each round, and a column for each rule."""
+    """Right and wrong guesses: a row for each round, and a column for each rule.
+
+    A round that may have `repeated` the randomness of an earlier one can lose, but not win. That
+    is safe whether or not it did.
+    """
 
     right: np.ndarray
     wrong: np.ndarray
+    repeated: np.ndarray | bool = False
 
 
 class Terms(NamedTuple):
@@ -64,6 +69,7 @@ class Game:
     def log_factors(self, tally: Tally, terms: Terms) -> np.ndarray:
         """[round, rule, stake]."""
         excess = tally.right - terms.price * tally.wrong - terms.slack
+        excess = np.where(tally.repeated, np.minimum(excess, 0), excess)
         return np.log1p((excess / (terms.price * self.caps + terms.slack))[..., None] * self.stakes)
 
     def forfeit(self) -> Tally:
@@ -111,10 +117,10 @@ class RisingBound:
 
     def __init__(self, game: Game, shares: np.ndarray, alpha: float, delta: float) -> None:
         self._game, self._shares, self._goal, self._delta = game, shares, -math.log(alpha), delta
-        self._rounds = np.zeros((2, 16, len(game.caps)))
+        self._rounds = np.zeros((len(Tally._fields), 16, len(game.caps)), np.float32)
         self._count = self._refuted = 0
         self._bet = self._next_bet()
-        self.growth: list[tuple[int, float]] = []
+        self.growth: list[list[float]] = []
 
     @property
     def epsilon(self) -> float:
@@ -130,20 +136,22 @@ class RisingBound:
         return int(self._bet.log_capitals.max(1).argmax())
 
     def _next_bet(self) -> Bet:
-        return Bet(self._game, self._game.under(_EPSILONS[self._refuted], self._delta), self._shares)
+        return Bet(
+            self._game, self._game.under(_EPSILONS[self._refuted], self._delta), self._shares
+        )
 
     def add(self, tally: Tally) -> None:
         count, before = self._count + len(tally.right), self.epsilon
         if count > self._rounds.shape[1]:
             self._rounds = np.pad(self._rounds, ((0, 0), (0, count), (0, 0)))
-        self._rounds[:, self._count : count], self._count = tally, count
+        self._rounds[:, self._count : count], self._count = np.broadcast_arrays(*tally), count
         self._bet.add(tally)
         while self._bet.peak >= self._goal and self._refuted < len(_EPSILONS) - 1:
             self._refuted += 1
             self._bet = self._next_bet()
             self._bet.add(self.rounds)
         if self.epsilon > before:
-            self.growth.append((count, self.epsilon))
+            self.growth.append([count, self.epsilon])
 
 
 def ceiling(

@@ -1,6 +1,5 @@
 """Assumption-free lower bounds on ε from a test's hits with and without the poison."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -76,22 +75,6 @@ def count_hits(
     """A hit is a score above the threshold, or NaN."""
     hits = [int(np.sum(~(scores <= threshold))) for scores in (scores_with, scores_without)]
     return Counts(hits[0], len(scores_with), hits[1], len(scores_without), alpha)
-
-
-def count_independent_hits(
-    scores: Sequence[np.ndarray], counted: Sequence[np.ndarray], threshold: float, alpha: float
-) -> Counts:
-    """Hits with and without the poison, among the trials that `counted` marks as independent.
-
-    A rate is never better than that of all the trials, so leaving out too many is safe too.
-    """
-    all_ = count_hits(scores[0], scores[1], threshold, alpha)
-    some = count_hits(scores[0][counted[0]], scores[1][counted[1]], threshold, alpha)
-    at_most = all_.hits_with * some.trials_with // all_.trials_with
-    at_least = -(-all_.hits_without * some.trials_without // all_.trials_without)
-    return some._replace(
-        hits_with=min(some.hits_with, at_most), hits_without=max(some.hits_without, at_least)
-    )
 
 
 def confidence_band(

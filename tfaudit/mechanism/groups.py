@@ -64,7 +64,8 @@ def _losses(spend: Spend, size: int, crowd: int) -> list["PLDPmf"]:
         return pld_pmf.create_pmf_pessimistic_connect_dots_fixed_gap(width, first, last, deltas)
 
     return [
-        way.self_compose(spend.repeats) for way in (one_way(1, more, fewer), one_way(-1, fewer, more))
+        way.self_compose(spend.repeats)
+        for way in (one_way(1, more, fewer), one_way(-1, fewer, more))
     ]
 
 

@@ -10,7 +10,7 @@ from typing import Self
 import numpy as np
 
 from tfaudit.audits.evidence import EVIDENCE, Stored
-from tfaudit.audits.results import AuditResult
+from tfaudit.audits.results import AuditResult, Scrutiny
 from tfaudit.audits.verdicts import VIOLATION
 from tfaudit.bounds import curves
 from tfaudit.mechanism.config import DPConfig
@@ -40,6 +40,8 @@ class AuditReport(AuditResult, Report):
         read["curve_based"] = {
             n: math.inf if v is None else v for n, v in stored["curve_based"].items()
         }
+        if stored.get("scrutiny"):
+            read["scrutiny"] = Scrutiny(**stored["scrutiny"])
         # A result that does not say so itself dates from before records were kept out of it.
         unsaid = {"holds_records": stored["settings"].get("public_data") is False}
         return super().from_stored(unsaid | stored | read)
@@ -118,10 +120,6 @@ class AuditReport(AuditResult, Report):
         caption = "What the test achieves at each threshold."
         caption += " The band must not clear the claim." * found.independent
         yield Figure("Trade-off curve", caption, partial(plots.trade_off, self, self._allowed))
-        if counts := found.growth(*self.scores):
-            caption = "For orientation: only the planned number of trials gives a valid bound."
-            draw = partial(plots.growth, counts, self.stated["delta"], found.poison_size)
-            yield Figure("The bound as trials grow", caption, draw)
         if self.poison is not None:
             record = np.asarray(self.poison, float)
             caption = f"Values from {record.min():.3g} to {record.max():.3g}.{found.about_poison()}"

@@ -103,6 +103,11 @@ class TrialRunner:
     def workers(self) -> int:
         return self._pool.size
 
+    def retire_workers(self) -> None:
+        """Users' code may keep what it compiled for a config that no later trial has."""
+        if self._runs_users_code:
+            self._pool.close()
+
     def trials_so_far(self) -> dict[str, list[Trial]]:
         """All that were observed, by the name of their arm."""
         return {arm: list(self.store.trials(arm, n).values()) for arm, n in self._counted.items()}

@@ -102,6 +102,10 @@ class Store:
                 f" To go on with that audit, pass --output_dir={shlex.quote(str(self.folder))} and "
                 f"--noise_multiplier={stored['noise_multiplier']!r}, without --epsilon."
             )
+        if "attack" in changed:
+            remedy += (
+                f" To go on with that audit, pass --attack={shlex.quote(str(stored['attack']))}."
+            )
         raise SettingError(f"{self.folder} holds another audit: {differences}. {remedy}")
 
     def require_same_arm(self, arm: str, checksum: float) -> None:
@@ -176,7 +180,9 @@ class Store:
     def learned(self, arm: str) -> np.ndarray | None:
         """What was learned from all the stored trials of an arm."""
         with self._explained():
-            for last, blob in self._db.execute("SELECT trial, numbers FROM learned WHERE arm = ?", [arm]):
+            for last, blob in self._db.execute(
+                "SELECT trial, numbers FROM learned WHERE arm = ?", [arm]
+            ):
                 return np.frombuffer(self._flipped(f"{arm} {last} learned", blob), "<f4")
         return None
 

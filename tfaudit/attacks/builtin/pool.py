@@ -11,8 +11,11 @@ from tfaudit.attacks.lottery import Crowd, Lottery, TwinLottery
 from tfaudit.errors import SettingError, require_count
 from tfaudit.mechanism.config import DPConfig
 import os
+
 _RECORDS_SHARE = 5  # At most one record in this many gives way.
-_INTERFERENCE = float(os.environ.get("INTER", 0.13))  # The variance that members add to each other's scores, in that of the noise.
+_INTERFERENCE = float(
+    os.environ.get("INTER", 0.13)
+)  # The variance that members add to each other's scores, in that of the noise.
 _BIAS, _HIGHEST_BIAS = 0.0125, 0.1
 _MOST_MEMBERS = 2000
 _MOST_VALUES = 2**25  # In all inputs together.
@@ -47,7 +50,9 @@ class CanaryPool(Attack):
         free = order[len(crowd.slots) if crowd else 0 :]
         dimensions, copies = spectrum.dimensions * (classes - 1), context.size or 1
         if view.model is not None:
-            dimensions = min(dimensions, sum(math.prod(v.shape) for v in view.model.trainable_variables))
+            dimensions = min(
+                dimensions, sum(math.prod(v.shape) for v in view.model.trainable_variables)
+            )
 
         adds, room = context.neighbours.blanks, len(free) // copies
         if adds:  # A few more slots than members, for the throws that come out high.

@@ -121,7 +121,11 @@ class Engine:
         return starts, list(map(self._rule.finished, states))
 
     def draw_run(
-        self, arm: Arm, rng: np.random.Generator, state: Tensors | None = None, deal: Deal | None = None
+        self,
+        arm: Arm,
+        rng: np.random.Generator,
+        state: Tensors | None = None,
+        deal: Deal | None = None,
     ) -> TrialInputs:
         state = state or self._observer.draw_start(arm.start, rng) + self._rule.slots
         schedule = draw_schedule(arm.config, rng)

@@ -38,7 +38,8 @@ _LEAST_TIMEOUT = 120.0
 class Pool(Protocol[Work, Answer]):
     """Runs jobs somewhere, `size` at a time."""
 
-    size: int
+    @property
+    def size(self) -> int: ...
 
     def run(self, jobs: Iterable[Work]) -> Iterator[tuple[Work, Answer]]:
         """Each job with its result, as they finish. Jobs are taken only as workers fall free."""

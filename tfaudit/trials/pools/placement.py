@@ -1,9 +1,11 @@
 """Decides who trains, and where."""
 
+import dataclasses
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 
+import numpy as np
 import psutil
 
 from tfaudit.mechanism.config import DPConfig
@@ -19,6 +21,37 @@ _WORTH_STARTING_WORKERS = 20.0  # Seconds of training. Each has to import Tensor
 def share_gpu_memory() -> None:
     """Call before a model is built: TensorFlow would take nearly all of it from the workers."""
     os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
+
+
+class OnDemand:
+    """A pool that opens when it is first needed, and again after it was closed."""
+
+    def __init__(
+        self, setup: TrainingSetup, open_: Callable[[TrainingSetup], local.Pool[Job, FinishedJob]]
+    ) -> None:
+        self._setup, self._open = setup, open_
+        self._pool: local.Pool[Job, FinishedJob] | None = None
+
+    def send_candidates(self, inputs: np.ndarray) -> None:
+        if inputs is not self._setup.candidates:
+            self.close()
+            self._setup = dataclasses.replace(self._setup, candidates=inputs)
+
+    def _opened(self) -> local.Pool[Job, FinishedJob]:
+        self._pool = self._pool or self._open(self._setup)
+        return self._pool
+
+    @property
+    def size(self) -> int:
+        return self._opened().size
+
+    def run(self, jobs: Iterable[Job]) -> Iterator[tuple[Job, FinishedJob]]:
+        return self._opened().run(jobs)
+
+    def close(self) -> None:
+        pool, self._pool = self._pool, None
+        if pool:
+            pool.close()
 
 
 def open_pool(
@@ -56,7 +89,8 @@ def _engine(setup: TrainingSetup) -> Callable[[Job], FinishedJob]:
 
 
 def _default_workers(setup: TrainingSetup, config: DPConfig, models: int) -> int:
-    room = psutil.virtual_memory().available // (_WORKER_BYTES + 3 * setup.x.nbytes)
+    held = setup.x.nbytes + getattr(setup.candidates, "nbytes", 0)
+    room = psutil.virtual_memory().available // (_WORKER_BYTES + 3 * held)
     workers = max(min(local.usable_cores(), room, models), 1)
     if setup.build_model is not None:
         from tfaudit.dp.devices import has_gpu
