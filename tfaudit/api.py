@@ -11,10 +11,9 @@ from typing import Any, TypeVar, Unpack
 from numpy.typing import ArrayLike
 
 from tfaudit.attacks.base import Attack
-from tfaudit.attacks.registry import resolve_attack
 from tfaudit.audits import scores
 from tfaudit.audits.announcement import announcement
-from tfaudit.audits.designs import design_of
+from tfaudit.audits.designs import choose_attack, design_of
 from tfaudit.audits.keywords import Keywords, take
 from tfaudit.audits.preparation import ModelSource, resolve_builder
 from tfaudit.audits.session import Session
@@ -58,7 +57,8 @@ def audit(
         y: their labels: integers, strings or one-hot rows.
         config: without it, the settings epochs, batch_size, epsilon and so on make one.
         poison: an attack, its name, or "FILE.py:CLASS". By default a `CanaryPool`; or a tuned
-            `ClipBKD`, if a setting is given that only paired trials have.
+            `ClipBKD`, if a setting is given that only paired trials have, or the data has
+            very few features.
         progress: whether to say what runs, and show a bar. By default, only on a terminal or in
             a notebook.
         command: what the report gives as the way to repeat this audit.
@@ -70,7 +70,7 @@ def audit(
     cells = _cells(None if config is None else [config], settings, len(records.x))
     if len(cells) > 1:
         raise SettingError("Several values of a setting make a sweep: call tfaudit.sweep.")
-    attack = resolve_attack(poison, cells[0].settings.asks_for_pairs)
+    attack = choose_attack(poison, records, [cells[0].settings])
     return _run(build_model, records, attack, cells, progress, command, began)[0]
 
 
@@ -99,7 +99,7 @@ def sweep(
         for cell in _cells(configs, settings, len(records.x))
         for init in inits
     ]
-    attack = resolve_attack(poison, any(cell.settings.asks_for_pairs for cell in cells))
+    attack = choose_attack(poison, records, [cell.settings for cell in cells])
     if not design_of(attack).sweeps or "init" in settings or not cells:
         raise SettingError(
             "A sweep takes a pool or a paired attack, some configs, and its starts as inits=[…]."

@@ -11,7 +11,9 @@ from typing import Any
 
 import tfaudit
 from tfaudit import cli, models
+from tfaudit.attacks.base import checked_range
 from tfaudit.attacks.registry import ATTACKS, resolve_attack
+from tfaudit.audits.designs import choose_attack
 from tfaudit.audits.keywords import Keywords, take
 from tfaudit.audits.settings import Settings
 from tfaudit.audits.training import Training
@@ -62,13 +64,12 @@ def audit(command: str) -> object:
     ):  # Its file may import TensorFlow.
         cli.import_tensorflow_quietly()
     options = {"tune": FLAGS.tune, "count": FLAGS.canaries, "valid_range": given["valid_range"]}
-    attack = resolve_attack(
-        FLAGS.attack,
-        any(s.asks_for_pairs for s in starts),
-        **{k: v for k, v in options.items() if v is not None},
-    )
+    options = {name: value for name, value in options.items() if value is not None}
+    attack = FLAGS.attack and resolve_attack(FLAGS.attack, **options)
+    checked_range(given["valid_range"])
 
     data = tfaudit.load_data(**{name: given[name] for name in _DATA_FLAGS})
+    attack = choose_attack(attack or None, data, starts, **options)
     if model := None if FLAGS.model == "none" else FLAGS.model:
         cli.import_tensorflow_quietly()
     if frozen := FLAGS.frozen:

@@ -7,9 +7,12 @@ import dataclasses
 from typing import NamedTuple
 
 import numpy as np
+from scipy import special
 
 from tfaudit.mechanism.neighbours import Change
 from tfaudit.trials.jobs import Deal
+
+_EASY = 0.75
 
 
 class Crowd(NamedTuple):
@@ -48,14 +51,11 @@ class Lottery:
     inputs: np.ndarray
     classes: int
     slots: np.ndarray
-    members: float
+    members: int
     dimensions: float
     gain: float
     crowd: Crowd | None
-
-    @property
-    def candidates(self) -> np.ndarray:
-        return np.arange((len(self.inputs) - 1) * self.classes)
+    candidates: np.ndarray
 
     @property
     def copies(self) -> int:
@@ -73,7 +73,13 @@ class Lottery:
 
     def scores(self, by_label: np.ndarray) -> np.ndarray:
         """One for each candidate, from one for each input and label."""
-        return by_label.ravel()
+        return by_label.ravel()[self.candidates]
+
+    def without_easy(self, clean_logits: np.ndarray) -> "Lottery":
+        """A model learns little from a candidate that it gets right anyway."""
+        chances = special.softmax(np.nan_to_num(clean_logits), axis=1).ravel()[self.candidates]
+        hard = self.candidates[chances <= _EASY]
+        return dataclasses.replace(self, candidates=hard) if len(hard) > 2 * self.members else self
 
     def _throw(self, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         """The members, and their slots."""
@@ -98,24 +104,17 @@ class Lottery:
 @dataclasses.dataclass(frozen=True)
 class TwinLottery(Lottery):
     """Each slot holds one of two candidates that pull opposite ways, by a fair coin. That is the
-    most that replacing a record can do.
+    most that replacing a record can do. Twins stand next to each other among the candidates."""
 
-    Attributes:
-        twins: the two for each row of `slots`.
-    """
-
-    twins: np.ndarray
-
-    @property
-    def candidates(self) -> np.ndarray:
-        return self.twins.ravel()
+    def without_easy(self, clean_logits: np.ndarray) -> Lottery:
+        return self
 
     def background(self) -> Change:
         return Change.none(self.inputs)
 
     def scores(self, by_label: np.ndarray) -> np.ndarray:
-        both = by_label.ravel()[self.twins]
+        both = super().scores(by_label).reshape(-1, 2)
         return (both - both[:, ::-1]).ravel()
 
     def _throw(self, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-        return 2 * np.arange(len(self.twins)) + rng.integers(2, size=len(self.twins)), self.slots
+        return 2 * np.arange(len(self.slots)) + rng.integers(2, size=len(self.slots)), self.slots

@@ -12,14 +12,19 @@ _LOUD_DIRECTIONS = 256
 _RECORDS = 8192
 _NORMS = 2.0 ** np.arange(-12, 13, 0.5)
 _PROBES = 12
+_GRADIENT_NORM = 8  # In clip norms.
 
 
 @dataclasses.dataclass(frozen=True)
 class Spectrum:
-    """The data's loudest directions, as rows, and the share of a random input that each keeps."""
+    """The data's loudest directions, as rows, and the share of a random input that each keeps.
+
+    `loudness` is the share of a record's squared norm that lies along such an input.
+    """
 
     directions: np.ndarray
     kept: np.ndarray
+    loudness: float
 
     @classmethod
     def of(cls, matrix: np.ndarray) -> "Spectrum":
@@ -29,8 +34,13 @@ class Spectrum:
         count = min(_LOUD_DIRECTIONS, *matrix.shape)
         _, values, directions = randomized_svd(matrix, count, n_iter=2, random_state=0)
         mean = np.einsum("ij,ij->", matrix, matrix, dtype=float) / matrix.shape[1] or 1
-        kept = 1 / (1 + SHARP * values.astype(float) ** 2 / mean)
-        return cls(directions, kept.astype(np.float32))
+        # A direction as loud as the average one keeps a third.
+        kept = 1 / (1 + 2 * values.astype(float) ** 2 / mean)
+        whole = matrix.shape[1] - count
+        heard = (kept**2 @ values**2 + max(mean * matrix.shape[1] - values @ values, 0)) / (
+            kept @ kept + whole
+        )
+        return cls(directions, kept.astype(np.float32), float(heard / mean / matrix.shape[1]))
 
     @property
     def dimensions(self) -> float:
@@ -50,18 +60,12 @@ class Spectrum:
         return vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
 
 
-import os
-
-SHARP = float(os.environ.get("SHARP", 2))
-TARGET = float(os.environ.get("TARGET", 8))
-
-
 def suitable_norm(view: AttackerView, config: DPConfig, directions: np.ndarray) -> float:
     """Long enough that the gradient is clipped all the time, and dwarfs that of the biases. Short
     enough that the noise does not swing the outputs, and with them the gradient."""
     clip, step = config.l2_norm_clip, config.learning_rate / config.batch_size
     swing = step * clip * config.noise_multiplier * math.sqrt(config.steps)
-    wanted = max(min(TARGET * max(clip, 1), 0.5 / max(swing, 1e-9)), 3 * clip)
+    wanted = max(min(_GRADIENT_NORM * max(clip, 1), 0.5 / max(swing, 1e-9)), 3 * clip)
     if view.model is None:
         return max(view.typical_norm, wanted / 2)
     norms = _NORMS * 2.0 ** round(math.log2(view.typical_norm))

@@ -11,7 +11,6 @@ from tfaudit.attacks.base import Attack
 from tfaudit.errors import SettingError, require_choice
 from tfaudit.trials.functions import FileFunction, explained
 
-DEFAULT_ATTACK, DEFAULT_PAIRED_ATTACK = "pool", "clipbkd"
 ATTACKS: dict[str, type[Attack]] = {
     kind.name: kind
     for file in pkgutil.iter_modules(builtin.__path__, f"{builtin.__name__}.")
@@ -20,15 +19,10 @@ ATTACKS: dict[str, type[Attack]] = {
 }
 
 
-def resolve_attack(attack: Attack | str | None, paired: bool = False, **offered: object) -> Attack:
-    """From an attack, its name or FILE.py:CLASS. It takes those offered options that it has.
-
-    Where none is named, `paired` says whether a setting asks for paired trials.
-    """
+def resolve_attack(attack: Attack | str, **offered: object) -> Attack:
+    """From an attack, its name or FILE.py:CLASS. It takes those offered options that it has."""
     if isinstance(attack, Attack):
         return attack
-    if attack is None:
-        attack = DEFAULT_PAIRED_ATTACK if paired or "tune" in offered else DEFAULT_ATTACK
     if not isinstance(attack, str):
         raise SettingError(f"poison must be an attack such as tfaudit.ClipBKD(), not {attack!r}.")
     if ":" not in attack:

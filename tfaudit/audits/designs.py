@@ -1,6 +1,7 @@
 """The designs of experiment. Each turns an attack's plan into arms, and trials into a bound."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Protocol
 
 import numpy as np
@@ -8,16 +9,19 @@ import numpy as np
 from tfaudit.attacks.base import Attack, AttackerView, Candidate
 from tfaudit.attacks.canaries import CanarySet
 from tfaudit.attacks.lottery import Lottery
+from tfaudit.attacks.registry import resolve_attack
 from tfaudit.audits import paired, pool
 from tfaudit.audits.one_run import audit_one_run
 from tfaudit.audits.results import AuditResult
 from tfaudit.audits.settings import DEFAULT_TRIALS, Settings
 from tfaudit.audits.threat_model import ThreatModel
+from tfaudit.data.records import Records
 from tfaudit.errors import SettingError, require_choice
 from tfaudit.mechanism.neighbours import Change, Neighbours
 from tfaudit.trials.jobs import Arm, Start
 
 _LARGEST_POISON_SHOWN = 200_000
+_FEWEST_DIRECTIONS = 20
 
 
 class Design(Protocol):
@@ -67,7 +71,7 @@ class CanaryLottery:
         if not isinstance(lottery, Lottery):
             raise SettingError(f"The {attack.name} attack's plan must be a Lottery.")
         threat.send_candidates(threat.as_trained_on(lottery.inputs))
-        return pool.PoolAudit(lottery, threat).run()
+        return pool.audit_pool(lottery, threat)
 
 
 class Paired:
@@ -144,6 +148,18 @@ class OneRun:
 
 
 DESIGNS: dict[str, Design] = {"pool": CanaryLottery(), "paired": Paired(), "one run": OneRun()}
+
+
+def choose_attack(
+    named: Attack | str | None, records: Records, settings: Sequence[Settings], **options: object
+) -> Attack:
+    """The pool, unless another is named or a setting is one of paired trials. Or unless there are
+    so few directions that one poison, along the best of them, proves more."""
+    if named is None:
+        few = records.x[0].size * (len(records.classes) - 1) < _FEWEST_DIRECTIONS
+        paired = "tune" in options or any(each.asks_for_pairs for each in settings)
+        named = "clipbkd" if paired or (few and "count" not in options) else "pool"
+    return resolve_attack(named, **options)
 
 
 def design_of(attack: Attack) -> Design:

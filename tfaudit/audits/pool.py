@@ -19,7 +19,6 @@ from tfaudit.audits.settings import MAX_TRIALS
 from tfaudit.audits.threat_model import ThreatModel
 from tfaudit.audits.wagers import Strategy, Wagers
 from tfaudit.bounds.betting import Game, Tally
-from tfaudit.errors import SettingError
 from tfaudit.mechanism.config import DPConfig
 from tfaudit.trials.jobs import Observation, Query
 from tfaudit.trials.runner import OutOfTimeError, Request
@@ -54,26 +53,42 @@ def default_trials(lottery: Lottery) -> int:
     return int(np.clip(round(_MEMBERS_IN_ALL / lottery.members, -2), *TRIALS))
 
 
+def _query(lottery: Lottery) -> Query:
+    return Query(lottery.inputs[:8], candidates=True)
+
+
+def audit_pool(lottery: Lottery, threat: ThreatModel) -> AuditResult:
+    """First trains a few models without canaries."""
+    runner, settings = threat.runner, threat.settings
+    trials = settings.trials or (MAX_TRIALS if settings.time_budget else default_trials(lottery))
+    clean = 2 * min(runner.workers, 4) + 1 if settings.trainer else 2
+    runner.progress.expect(clean + (0 if trials == MAX_TRIALS else trials))
+    arm = threat.arm("clean", threat.plain_start, threat.no_change, _query(lottery))
+    request = Request(arm, clean, lambda seen: np.append(seen.logits, seen.accuracy))
+    try:
+        shared = settings.trainer and repeats.share_randomness(runner, request, threat.deadline)
+        [rows] = runner.observe([request], threat.deadline)
+    except OutOfTimeError:
+        raise threat.out_of_time() from None
+    lottery = lottery.without_easy(rows[:2, :-1].mean(0).reshape(-1, lottery.classes))
+    count = "As many models as fit" if trials == MAX_TRIALS else f"Up to {trials:,} models"
+    runner.progress.say(
+        f"{count} will each get about {lottery.members:,} of {len(lottery.candidates):,} canaries."
+    )
+    return PoolAudit(lottery, threat).run(trials, float(rows[:, -1].mean()), bool(shared))
+
+
 class PoolAudit:
-    """One audit of one lottery."""
+    """The counted models of one lottery."""
 
     def __init__(self, lottery: Lottery, threat: ThreatModel) -> None:
         self._lottery, self._threat, self._runner = lottery, threat, threat.runner
         self._candidates = len(lottery.candidates)
         self._ladder = Ladder.up_to(self._candidates // 2)
 
-    def run(self) -> AuditResult:
-        threat, settings = self._threat, self._threat.settings
-        trials = settings.trials or (
-            MAX_TRIALS if settings.time_budget else default_trials(self._lottery)
-        )
-        self._announce(trials)
-        stop = Stop(threat.deadline_for_trials)
+    def run(self, trials: int, clean_accuracy: float, shares_randomness: bool) -> AuditResult:
+        threat, stop = self._threat, Stop(self._threat.deadline_for_trials)
         wagers = Wagers(self._strategy(), threat, self._held_config(), stop)
-        try:
-            clean_accuracy, shares_randomness = self._baseline()
-        except OutOfTimeError:
-            raise threat.out_of_time() from None
         rows, crowd, forfeited = [], _CrowdGuesser(), 0
         # Trials that share their randomness are worth one, so then there is nothing to bet on.
         request = self._request("pool", threat.config, 1 if shares_randomness else trials)
@@ -130,16 +145,6 @@ class PoolAudit:
             accuracy=float(read.accuracy.mean()),
         )
 
-    def _announce(self, trials: int) -> None:
-        lottery, settings = self._lottery, self._threat.settings
-        count = f"Up to {trials:,} models"
-        if settings.time_budget and not settings.trials:
-            count, trials = f"As many models as fit in {settings.time_budget:g} s", 0
-        self._runner.progress.say(
-            f"{count} will each get about {lottery.members:,.0f} of {self._candidates:,} canaries."
-        )
-        self._runner.progress.expect(trials + self._baseline_models)
-
     def _strategy(self) -> Strategy:
         lottery, (guesses, caps) = self._lottery, self._ladder
         others = self._candidates - lottery.members
@@ -167,25 +172,9 @@ class PoolAudit:
         kept = 1 - (len(lottery.slots) - fewest) * lottery.copies / config.size
         return dataclasses.replace(config, noise_multiplier=config.noise_multiplier * kept)
 
-    @property
-    def _baseline_models(self) -> int:
-        return 2 * min(self._runner.workers, 4) + 1 if self._threat.settings.trainer else 2
-
-    def _baseline(self) -> tuple[float, bool]:
-        """The accuracy without canaries, and whether such trials share their randomness."""
-        threat, inputs = self._threat, self._lottery.inputs[:4]
-        arm = threat.arm("clean", threat.plain_start, threat.no_change, Query(inputs))
-        request = Request(arm, self._baseline_models, lambda o: np.append(o.logits, o.accuracy))
-        shared = bool(threat.settings.trainer) and repeats.share_randomness(
-            self._runner, request, threat.deadline
-        )
-        [rows] = self._runner.observe([request], threat.deadline)
-        return float(rows[:, -1].mean()), shared
-
     def _request(self, name: str, config: DPConfig, trials: int) -> Request:
         threat, lottery, store = self._threat, self._lottery, self._runner.store
-        query = Query(lottery.inputs[:8], candidates=True)
-        arm = threat.arm(name, threat.plain_start, lottery.background(), query)
+        arm = threat.arm(name, threat.plain_start, lottery.background(), _query(lottery))
         scorer = Scorer(lottery, self._ladder, store.learned(name))
         numbers = iter(range(len(store.trials(name, MAX_TRIALS)), MAX_TRIALS))
 
@@ -253,7 +242,7 @@ class PoolAudit:
         return Tally(right, made - right)
 
     def _control(self, config: DPConfig, counted: int) -> Signal:
-        trials = min(max(math.ceil(200 / self._lottery.members), 3), max(counted // 8, 3)) + 2
+        trials = min(max(math.ceil(800 / self._lottery.members), 3), max(counted // 8, 3)) + 2
         self._runner.progress.expect(self._runner.models_used + trials)
         [rows] = self._runner.observe(
             [self._request("control", config, trials)], self._threat.deadline

@@ -109,14 +109,13 @@ class Scorer:
 
     def _pooled(self, ratios: np.ndarray, models: int) -> np.ndarray:
         """Each variance, drawn to that of its input's candidates, and that to the mean of all."""
-        lottery = self._lottery
-        each = len(ratios) // (len(lottery.inputs) - 1) or 2
-        ratios = ratios.reshape(-1, each)
-        means = ratios.mean(1, keepdims=True)
-        own = ratios / (means + 1e-30)
-        return (_shrunk(means, models * max(each - 1, 1)) * _shrunk(own, models)).ravel()
+        inputs = self._lottery.candidates // self._lottery.classes
+        counts = np.maximum(np.bincount(inputs), 1)
+        means = (np.bincount(inputs, ratios) / counts)[inputs] + 1e-30
+        together = _shrunk(means, models * max(counts.mean() - 1, 1))
+        return together * _shrunk(ratios / means, models)
 
 
-def _shrunk(ratios: np.ndarray, samples: int) -> np.ndarray:
+def _shrunk(ratios: np.ndarray, samples: float) -> np.ndarray:
     """Estimates of variances that average 1, without the spread that chance gives them."""
     return 1 + (ratios - 1) * np.clip(1 - 2 / samples / (ratios.var() + 1e-30), 0, 0.99)

@@ -10,14 +10,13 @@ from tfaudit.attacks.base import Attack, AttackContext, AttackerView, ValidRange
 from tfaudit.attacks.lottery import Crowd, Lottery, TwinLottery
 from tfaudit.errors import SettingError, require_count
 from tfaudit.mechanism.config import DPConfig
-import os
 
 _RECORDS_SHARE = 5  # At most one record in this many gives way.
-_INTERFERENCE = float(
-    os.environ.get("INTER", 0.13)
-)  # The variance that members add to each other's scores, in that of the noise.
+# The variance that members add to each other's scores, as a share of the noise's. More members
+# show rarer events, and at about this share that gains no more than it blurs.
+_INTERFERENCE = 0.13
 _BIAS, _HIGHEST_BIAS = 0.0125, 0.1
-_MOST_MEMBERS = 2000
+_MOST_MEMBERS, _MOST_COPIES = 2000, 8
 _MOST_VALUES = 2**25  # In all inputs together.
 _MOST_OPTIMISED = 384
 
@@ -48,13 +47,21 @@ class CanaryPool(Attack):
         order = rng.permutation(len(view.x))[: len(view.x) // _RECORDS_SHARE]
         crowd = _crowd(config, order, classes, rng) if spectrum.dimensions > 8 else None
         free = order[len(crowd.slots) if crowd else 0 :]
-        dimensions, copies = spectrum.dimensions * (classes - 1), context.size or 1
+        dimensions, adds = spectrum.dimensions * (classes - 1), context.neighbours.blanks
+        # Where no direction is quiet, the batches add to the noise.
+        batches = config.batch_size * spectrum.loudness / (classes - 1) / 2
+        noise = math.sqrt(config.steps * (config.noise_multiplier**2 + batches)) + 1e-9
+        signal = config.sampling_rate * config.steps / noise
+        # A faint signal is measured better in a group, though that divides the bound by its size.
+        copies = context.size or min(
+            max(int(1 / signal / (1 if adds else 2)), 1), _MOST_COPIES, len(free) // 16 or 1
+        )
         if view.model is not None:
             dimensions = min(
                 dimensions, sum(math.prod(v.shape) for v in view.model.trainable_variables)
             )
 
-        adds, room = context.neighbours.blanks, len(free) // copies
+        room = len(free) // copies
         if adds:  # A few more slots than members, for the throws that come out high.
             room = math.floor((math.sqrt(room) - 1) ** 2) if room else 0
         if room < (self.count or 1):
@@ -70,10 +77,17 @@ class CanaryPool(Attack):
             count = min(math.ceil(members / _BIAS / classes), most)
             if not self.count:
                 members = max(min(members, int(count * classes * _HIGHEST_BIAS)), 1)
-            count = max(count, math.ceil(2 * members / classes))
+            count = max(count, math.ceil(4 * members / classes))
             slots = free[: math.ceil((math.sqrt(members) + 1) ** 2) * copies].reshape(-1, copies)
             inputs = self._inputs(view, config, spectrum, count, mirrored=False)
-            return Lottery(inputs, slots=slots, members=members, gain=copies, **common)
+            return Lottery(
+                inputs,
+                slots=slots,
+                members=members,
+                gain=copies,
+                candidates=np.arange(count * classes),
+                **common,
+            )
 
         members = self.count or min(members, most // 2)
         labels, rows = rng.integers(classes, size=members), np.arange(members)
@@ -86,7 +100,7 @@ class CanaryPool(Attack):
             slots=free[: members * copies].reshape(-1, copies),
             members=members,
             gain=2 * copies,
-            twins=twins,
+            candidates=twins.ravel(),
             **common,
         )
 
