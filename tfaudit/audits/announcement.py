@@ -19,11 +19,12 @@ def announcement(model: ModelSource, data: Records, attack: Attack, cells: Seque
     if model is None:
         start, access, training = "the trainer's own start", "outputs", str(plain(settings.trainer))
     labels = f", labels from {data.label_column!r}" if data.label_column else ""
+    claim = "" if settings.claims_mechanism else ", held to its ε alone"
     text = (
         f"Data      {data.name or 'arrays'}: {len(data.x):,} records of shape {data.x.shape[1:]}, "
         f"{len(data.classes)} classes{labels}\n"
         f"Training  {training}, {config.epochs} epochs, {config.sampling} batches of "
-        f"{config.batch_size}, rate {config.learning_rate:g}, clip {clip}, noise {noise}\n"
+        f"{config.batch_size}, rate {config.learning_rate:g}, clip {clip}, noise {noise}{claim}\n"
         f"Attack    {attack.name}, neighbours {settings.neighbours.name}, {start}, access to "
         f"{access}, α {settings.alpha:g}, δ {settings.delta:g}, seed {settings.seed}\n"
     )

@@ -4,10 +4,16 @@ import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar, Self
 
+import numpy as np
+
 from tfaudit.bounds.lower import Counts
+from tfaudit.bounds.measured import TradeOff
 
 Stored = dict[str, Any]  # An object of result.json, as it was parsed.
 EVIDENCE: dict[str, type["Evidence"]] = {}
+_A_CANARY = "a canary: a planted record, made to be easy to find"
+_USE_A_POOL = "The default attack, a pool of canaries, learns far more from as many models."
+_FEW_MEMBERS = 20
 
 
 class Evidence(Mapping[str, object]):
@@ -15,7 +21,9 @@ class Evidence(Mapping[str, object]):
 
     Attributes:
         title: what a report calls such an audit.
-        planted: what the data holds or lacks, and `scored`, what there is one score for.
+        planted: what the data holds or lacks, and `planted_is`, that word explained.
+        scored: what there is one score for.
+        models_per_trial: how many a trial adds to the evidence.
         at_ceiling: whether the test never erred.
         broken_models: those that ended in NaN.
         repeated_models: those left out for repeating others. None where nobody looked.
@@ -28,7 +36,9 @@ class Evidence(Mapping[str, object]):
     kind: ClassVar[str]
     title: ClassVar[str]
     planted: ClassVar[str] = "poison"
+    planted_is: ClassVar[str] = "a poison: planted data, made to be easy to find"
     scored: ClassVar[str] = "models"
+    models_per_trial: ClassVar[int] = 1
     at_ceiling: bool = False
     broken_models: int = 0
     repeated_models: int | None = None
@@ -63,8 +73,24 @@ class Evidence(Mapping[str, object]):
         """Whether the scores are, so that a confidence band may be drawn from them."""
         return False
 
+    @property
+    def models_counted(self) -> int:
+        """Those behind the bound. 0 if it does not know."""
+        return 0
+
+    def measured_trade_off(self, scores_with: np.ndarray, scores_without: np.ndarray) -> TradeOff:
+        return TradeOff.of_scores(scores_with, scores_without)
+
     def sentence(self) -> str:
         raise NotImplementedError
+
+    def cost(self, accuracy: float | None) -> str:
+        """What the attack did to the training."""
+        return ""
+
+    def remedies(self) -> Iterator[str]:
+        """What would make an audit like this stronger."""
+        yield "Train more models, by raising trials."
 
     def cautions(self) -> Iterator[str]:
         if self.at_ceiling:
@@ -76,6 +102,8 @@ class Evidence(Mapping[str, object]):
             yield f"{self.repeated_models:,} more models repeated others bit for bit,"
             yield "and were not counted. Trials seem to share their randomness:"
             yield "draw it from config.seed, or from the system."
+        elif self.shares_randomness:
+            yield "Models with different seeds came out the same, so only one was counted."
         if self.forfeited_models:
             yield f"{self.forfeited_models:,} models were cut off in training, and your code does"
             yield "not repeat itself from a seed. They count as wrong guesses."
@@ -116,6 +144,15 @@ class Hits(Evidence):
     def independent(self) -> bool:
         return not self.repeated_models
 
+    @property
+    def models_counted(self) -> int:
+        return self.trials_with + self.trials_without
+
+    def remedies(self) -> Iterator[str]:
+        yield from super().remedies()
+        if self.poison_size > 1:
+            yield "A smaller poison can prove a higher ε."
+
     def sentence(self) -> str:
         return (
             f"The test flagged {self.hits_with:,} of {self.trials_with:,} models trained with "
@@ -129,6 +166,7 @@ class PairedHits(Hits):
     0.2.0 have `looks`: the counts at which they took their bounds."""
 
     kind, title = "paired", "paired audit"
+    models_per_trial = 2
     repeated_models: int | None = None
     shares_randomness: bool = False
     forfeited_models: int = 0
@@ -143,6 +181,10 @@ class PairedHits(Hits):
 
     def to_stored(self) -> Stored:
         return vars(self) | {"looks": [look._asdict() for look in self.looks]}
+
+    def remedies(self) -> Iterator[str]:
+        yield from super().remedies()
+        yield _USE_A_POOL
 
     def ceiling_size(self, sizes_tried: Sequence[int] | None) -> int:
         # 0.2.0, which did not look for repeats, gave the ceiling of the smallest size.
@@ -161,6 +203,7 @@ class CoinGuesses(Evidence):
     """How well the canaries' coins were guessed. Their scores come from the same few models."""
 
     kind, title, planted, scored = "one run", "one-run audit", "canary", "canaries"
+    planted_is = _A_CANARY
     canaries: int
     guesses: int
     correct: int
@@ -172,6 +215,9 @@ class CoinGuesses(Evidence):
             f"A fair coin included each of {self.canaries:,} canaries. The test guessed on "
             f"{self.guesses:,} of them, and was right on {self.correct:,}."
         )
+
+    def remedies(self) -> Iterator[str]:
+        yield "One run can prove little. Plant more canaries, or use the default attack, a pool."
 
     def difference(self, poison_sizes: Sequence[int]) -> str:
         return "a canary"
@@ -190,6 +236,7 @@ class PoolGuesses(Evidence):
     """
 
     kind, title, planted, scored = "pool", "pool audit", "canary", "canaries"
+    planted_is = _A_CANARY
     models: int
     candidates: int
     members: float
@@ -205,12 +252,39 @@ class PoolGuesses(Evidence):
     forfeited_models: int
     shares_randomness: bool
 
+    @property
+    def models_counted(self) -> int:
+        return self.models
+
+    def measured_trade_off(self, scores_with: np.ndarray, scores_without: np.ndarray) -> TradeOff:
+        """The scores that are kept are only a small sample."""
+        tests = self.models * self.members, self.models * (self.candidates - self.members)
+        return TradeOff.through(np.array(self.trade_off, float), *tests)
+
     def sentence(self) -> str:
+        who = f"Each of {self.models:,} models" if self.models > 1 else "One model"
         return (
-            f"Each of {self.models:,} models got about {self.members:,.0f} of {self.candidates:,} "
-            f"canaries, by chance. The test named {self.guesses:,} as members, and was right on "
-            f"{self.correct:,}; luck gives {self.guesses * self.members / self.candidates:,.0f}."
+            f"{who} got about {self.members:,.0f} of {self.candidates:,} canaries, by chance. "
+            f"The attack said yes {self.guesses:,} times, with {self.correct:,} hits; luck gives "
+            f"{self.guesses * self.members / self.candidates:,.0f}."
         )
+
+    def cost(self, accuracy: float | None) -> str:
+        words = f"The canaries displaced {self.records_displaced:,} records."
+        if (
+            accuracy is None
+            or not np.isfinite(np.array([accuracy, self.clean_accuracy], float)).all()
+        ):
+            return words
+        return (
+            f"{words} Accuracy was {accuracy:.1%} with them, and roughly {self.clean_accuracy:.1%} "
+            "without (from a few models, on at most 256 records)."
+        )
+
+    def remedies(self) -> Iterator[str]:
+        yield from super().remedies()
+        if self.members < _FEW_MEMBERS:
+            yield "More records, or more features, make room for more canaries in each model."
 
     def difference(self, poison_sizes: Sequence[int]) -> str:
         return "a canary" if max(poison_sizes) == 1 else f"{max(poison_sizes)} copies of a canary"

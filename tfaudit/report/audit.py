@@ -11,14 +11,23 @@ import numpy as np
 
 from tfaudit.audits.evidence import EVIDENCE, Stored
 from tfaudit.audits.results import AuditResult, Scrutiny
-from tfaudit.audits.verdicts import VIOLATION
-from tfaudit.bounds import curves
-from tfaudit.mechanism.config import DPConfig
+from tfaudit.audits.verdicts import ACCUSING, VIOLATION
 from tfaudit.mechanism.neighbours import neighbours_named
 from tfaudit.mechanism.samplers.base import sampler_named
-from tfaudit.report import plots, repeat, training
+from tfaudit.report import answers, exposure, plots, repeat, training
 from tfaudit.report.base import Report
-from tfaudit.report.document import Bars, Document, Figure, Figures, Paragraph, Table, number
+from tfaudit.report.document import (
+    EPSILON_IS,
+    Answers,
+    Bars,
+    Document,
+    Figure,
+    Figures,
+    Paragraph,
+    Table,
+    number,
+)
+from tfaudit.report.looks import LOOKS, NOTHING_CLAIMED
 
 _CURVE_FIGURES = {
     "epsilon_claimed_curve": "the trainer is this DP-SGD with some amount of noise",
@@ -49,24 +58,30 @@ class AuditReport(AuditResult, Report):
     def document(self) -> Document:
         bars = [
             ("Claimed", number(self.claimed_epsilon), self.claimed_epsilon),
-            ("Measured", "≥ " + number(self.epsilon_lower, math.floor), self.epsilon_lower),
-            ("Ceiling", number(self.epsilon_ceiling), self.epsilon_ceiling),
+            ("Proven", "≥ " + number(self.epsilon_lower, math.floor), self.epsilon_lower),
         ]
-        assumed = "With an assumption, and not part of the verdict"
+        found, assumed = self.evidence, "With an assumption, and not part of the verdict"
+        facts = found.sentence(), found.cost(self.accuracy)
+        gloss = f"{EPSILON_IS} {answers.why_it_stopped(self)}".strip()
         parts = [
+            Answers([answers.finding(self), exposure.one_person(self), answers.next_step(self)]),
             self._circumstances(),
-            Bars(bars),
+            Bars(bars, heading="The figures"),
             Table(list(self._bounds()), headed=False),
-            Paragraph(" ".join([self.evidence.sentence(), *self._cautions()])),
+            Paragraph(" ".join(filter(None, [*facts, *self._cautions()]))),
             training.own_data(self, self.holds_records),
             Figures(list(self._figures())),
-            training.threat_model(self._assumptions()),
+            training.threat_model(aside=self._assumptions()),
             Paragraph(" ".join(self._curve_notes()), heading=assumed, needs_heading=True),
-            Paragraph(training.cost(self) if self.models_trained else "", heading="The models"),
+            training.cost(self),
         ]
-        title, command = self.evidence.title, self.command or self._python_call()
-        settings = {**self.settings, **self.versions}
-        return Document(title, self.verdict, self._headline(), parts, command, settings)
+        look = (
+            NOTHING_CLAIMED
+            if math.isinf(self.claimed_epsilon) and self.passed
+            else LOOKS[self.verdict]
+        )
+        command, settings = self.command or self._python_call(), {**self.settings, **self.versions}
+        return Document(found.title, look, self._headline(), parts, command, settings, gloss)
 
     def _headline(self) -> str:
         for places in range(2, 9):  # As many as it takes to see a violation.
@@ -76,33 +91,34 @@ class AuditReport(AuditResult, Report):
                 break
         if self.verdict == VIOLATION:
             return f"Violation: ε is at least {proven}, but the claim is {claim}."
-        if math.isinf(self.claimed_epsilon):
-            return f"ε is at least {proven}. There is no finite claim to test."
-        return f"{self.verdict.capitalize()}: ε is at least {proven}, and the claim is {claim}."
+        rest = (
+            "there is no finite claim"
+            if math.isinf(self.claimed_epsilon)
+            else f"the claim is {claim}"
+        )
+        return f"{self.verdict.capitalize()}: ε is at least {proven}, and {rest}."
 
     def _bounds(self) -> Iterator[tuple[str, str, str]]:
         """(name, value, meaning)."""
-        confidence, delta = _confidence(self.stated["alpha"]), self.stated["delta"]
-        sure = f"proven by the attack, with {confidence}, at δ = {delta:g}"
+        sure = f"ε is at least this: the attack proves it, with {_confidence(self.stated['alpha'])}"
         yield "Lower bound", number(self.epsilon_lower, math.floor), sure
         if promise := self._promise():
             yield "Upper bound", number(self.epsilon_upper), promise
-        if self.claimed_epsilon != self.epsilon_upper:
+        if math.isfinite(self.claimed_epsilon) and not (
+            promise and self.claimed_epsilon == self.epsilon_upper
+        ):
             yield "Claim", number(self.claimed_epsilon), "as you stated it"
-        most = "the most that a perfect attack could prove with these trials"
+        most = "the most that a perfect attack could prove with this many models"
         if size := self.evidence.ceiling_size(self.stated.get("poison_size")):
             most += f", at poison size {size}"
         yield "Ceiling", number(self.epsilon_ceiling), most
+        yield "δ (delta)", f"{self.stated['delta']:g}", "the chance of a leak that ε does not cover"
 
     def _cautions(self) -> Iterator[str]:
         """What a reader could get wrong."""
         yield from self.evidence.cautions()
-        if self.verdict != VIOLATION:
-            yield "A low bound certifies nothing: a better attack may find more."
-            if self.epsilon_ceiling <= self.claimed_epsilon < math.inf:
-                yield "The claim lies beyond the ceiling, so this audit could not have refuted it."
-                if self.evidence.ceiling_size(None) not in (None, 1):
-                    yield "A smaller poison_size has a higher ceiling."
+        if self.verdict not in ACCUSING and self.epsilon_ceiling <= self.claimed_epsilon < math.inf:
+            yield "The claim lies beyond the ceiling, so the lower bound could not have refuted it."
 
     def _curve_notes(self) -> Iterator[str]:
         for key, assumption in _CURVE_FIGURES.items():
@@ -110,38 +126,36 @@ class AuditReport(AuditResult, Report):
                 yield f"ε ≥ {number(self.curve_based[key], math.floor)}, if {assumption}."
         if math.isfinite(noise := self.curve_based.get("noise_multiplier_at_most", math.inf)):
             claimed = self.stated["noise_multiplier"]
-            end = ": the evidence contradicts the claimed mechanism" if noise < claimed else ""
-            yield f"Then its noise multiplier is at most {noise:.3g} (claimed: {claimed:.3g}){end}."
+            yield f"Then its noise multiplier is at most {noise:.3g} (claimed: {claimed:.3g})."
 
     def _figures(self) -> Iterator[Figure]:
         found = self.evidence
-        caption = "The less the two overlap, the more the training leaks."
+        caption = "Hits against false alarms, as the attack grows bolder. The higher the measured "
+        caption += "line, the more leaks. It is an estimate, and roughest at its left end."
+        caption += " The band must not rise clear of the claim." * found.independent
+        if found.poison_size > 1:
+            caption += f" All lines are for a group of {found.poison_size} records."
+        limits = exposure.limits(self, found.poison_size)
+        yield Figure("Trade-off curve", caption, partial(plots.trade_off, self, limits))
+        if found.growth:
+            caption = "The bound holds at every point, so an audit may stop at any time. "
+            caption += "Above the claim, it proves a violation."
+            yield Figure("The bound as models are added", caption, partial(plots.growth, self))
+        caption = f"A score is how sure the attack is that the {found.planted} was trained on. "
+        caption += "The less the two heaps overlap, the more the training leaks."
         yield Figure("Scores", caption, partial(plots.score_distributions, self))
-        caption = "What the test achieves at each threshold."
-        caption += " The band must not clear the claim." * found.independent
-        yield Figure("Trade-off curve", caption, partial(plots.trade_off, self, self._allowed))
         if self.poison is not None:
             record = np.asarray(self.poison, float)
             caption = f"Values from {record.min():.3g} to {record.max():.3g}.{found.about_poison()}"
             yield Figure("The poison", caption, partial(plots.poison, record))
 
-    def _allowed(self, rates_without: np.ndarray) -> np.ndarray | None:
-        """The highest hit rates that the claim allows: the stated one, or the accountant's."""
-        size = self.evidence.poison_size
-        if self.claimed_epsilon != self.epsilon_upper:
-            claim = np.array([min(self.claimed_epsilon, 500)]), np.array([self.stated["delta"]])
-            return curves.hit_rate_under(*claim, size, rates_without)
-        if not self._promise():
-            return None
-        run: Stored = {k: v for k, v in self.settings.items() if k in DPConfig.__dataclass_fields__}
-        neighbours = neighbours_named(self.stated["neighbours"])
-        return curves.allowed_hit_rate(DPConfig(**run), neighbours, size, rates_without)
-
     def _promise(self) -> str:
-        """What the upper bound means. Empty where there is none."""
+        """What the upper bound means. Empty where none applies."""
+        if not training.held_to_dpsgd(self):
+            return ""
         record = neighbours_named(self.stated["neighbours"]).record
         batches = sampler_named(self.stated["sampling"]).adjective
-        return f"what the accountant promises for {record} and {batches} batches"
+        return f"from DP-SGD's formula (the accountant): {record}, {batches} batches"
 
     def _circumstances(self) -> Paragraph:
         return training.circumstances([self], self.holds_records)

@@ -7,6 +7,7 @@ import json
 import math
 import os
 import pathlib
+import sys
 from collections.abc import Mapping
 from typing import Self
 
@@ -18,6 +19,7 @@ from tfaudit.audits.verdicts import Judged
 from tfaudit.errors import StorageError
 from tfaudit.report import plots
 from tfaudit.report.document import Document
+from tfaudit.report.looks import LOOKS
 
 FORMAT_VERSION = 1
 _LONG_FIELDS = ("poison", "scores_with", "scores_without")
@@ -49,10 +51,17 @@ class Report(Judged):
     def __repr__(self) -> str:
         return _encodable(self.document().text())
 
+    def for_terminal(self) -> str:
+        """The text, with the verdict in colour if stdout can show that."""
+        wanted = not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+        return _encodable(self.document().text(colour=wanted and sys.stdout.isatty()))
+
     def html(self) -> str:
         """The report as one page, with no script and nothing to fetch."""
         page = _TEMPLATES.get_template("report.html.jinja").render(
-            document=self.document(), image=lambda f: base64.b64encode(plots.svg(f)).decode()
+            document=self.document(),
+            looks=LOOKS,
+            image=lambda f: base64.b64encode(plots.svg(f)).decode(),
         )
         return _encodable(page)
 

@@ -4,10 +4,12 @@ import dataclasses
 from typing import Self
 
 from tfaudit.audits.evidence import Stored
+from tfaudit.audits.verdicts import NO_VIOLATION, NOT_AS_CLAIMED
 from tfaudit.checker.results import CheckResult, Finding, Measurement
 from tfaudit.report import repeat
 from tfaudit.report.base import Report
 from tfaudit.report.document import Bullets, Document, Paragraph, Table
+from tfaudit.report.looks import LOOKS
 
 _ESSENTIAL_IF_UNSAID = ("clipping", "sampler", "noise scale")  # In the results of 0.2.0.
 
@@ -42,7 +44,9 @@ class CheckReport(CheckResult, Report):
         ]
         options = repeat.keywords(settings, "sampling", "alpha")
         call = self.command or f"tfaudit.check_trainer({settings.get('trainer')}, {options})"
-        return Document("check of a trainer", self.verdict, self._headline(), parts, call, settings)
+        differs = self.verdict == NO_VIOLATION and not self.passed
+        look = LOOKS[NOT_AS_CLAIMED if differs else self.verdict]
+        return Document("check of a trainer", look, self._headline(), parts, call, settings)
 
     def _headline(self) -> str:
         if leaks := sum(finding.leak for finding in self.findings):

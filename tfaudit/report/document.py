@@ -6,10 +6,15 @@ import textwrap
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
+from tfaudit.report.looks import Look
+
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_WIDTH = 92
+_WIDTH, _LABEL_WIDTH = 92, 13
+EPSILON_IS = (
+    "ε (epsilon) measures how much a model can reveal about one record: lower is more private."
+)
 
 
 def number(value: float, rounding: Callable[[float], int] = round, places: int = 2) -> str:
@@ -19,6 +24,10 @@ def number(value: float, rounding: Callable[[float], int] = round, places: int =
     if rounding is round and (0 < value < 0.01 or value > 1e6):
         return f"{value:.{places}g}"
     return f"{rounding(value * 10**places) / 10**places:.{places}f}"
+
+
+def _filled(words: str, indent: int = 0) -> str:
+    return textwrap.fill(words, _WIDTH - indent, break_on_hyphens=False)
 
 
 @dataclasses.dataclass
@@ -49,8 +58,7 @@ class Paragraph(Part):
         return bool(self.words or self.aside)
 
     def text(self) -> str:
-        words = f"{self.heading}: {self.words}" if self.needs_heading else self.words
-        return textwrap.fill(words, _WIDTH, break_on_hyphens=False)
+        return _filled(f"{self.heading}: {self.words}" if self.needs_heading else self.words)
 
 
 @dataclasses.dataclass
@@ -69,11 +77,13 @@ class Bullets(Part):
 
 @dataclasses.dataclass
 class Table(Part):
-    """The page colours a `status_column`, and the terminal joins the cells after it by arrows."""
+    """The page colours a `verdict_column`, or a `status_column`. The terminal joins the cells after
+    a status by arrows."""
 
     rows: Sequence[Sequence[str]]
     headed: bool = True
     status_column: int | None = None
+    verdict_column: int | None = None
 
     def text(self) -> str:
         rows = self.rows
@@ -81,6 +91,33 @@ class Table(Part):
             rows = [[*row[: at + 1], " → ".join(filter(None, row[at + 1 :]))] for row in rows]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         return "\n".join("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+@dataclasses.dataclass
+class Answer(Part):
+    """To the question in its heading, which the terminal shortens to `label`. A `note` follows the
+    table. Only the page has room for the `aside`."""
+
+    label: str
+    words: str
+    aside: str = ""
+    table: Table | None = None
+    note: str = ""
+
+    def text(self) -> str:
+        words, note = (_filled(said, _LABEL_WIDTH) for said in (self.words, self.note))
+        body = "\n".join(filter(None, [words, self.table.text() if self.table else "", note]))
+        return self.label.ljust(_LABEL_WIDTH) + textwrap.indent(body, " " * _LABEL_WIDTH).lstrip()
+
+
+@dataclasses.dataclass
+class Answers(Part):
+    """What a reader needs first, in boxes under the verdict."""
+
+    answers: Sequence[Answer]
+
+    def text(self) -> str:
+        return "\n\n".join(answer.text() for answer in self.answers)
 
 
 @dataclasses.dataclass
@@ -111,14 +148,20 @@ class Figures(Part):
 
 
 class Document(NamedTuple):
-    """A whole report. `headline` is the verdict in a sentence, and `command` repeats the run."""
+    """A whole report. `headline` is the verdict in a sentence, `gloss` explains its terms, and
+    `command` repeats the run."""
 
     title: str
-    verdict: str
+    look: Look
     headline: str
     parts: Sequence[Part]
     command: str
     settings: Mapping[str, object]
+    gloss: str = ""
 
-    def text(self) -> str:
-        return "\n\n".join(filter(None, [self.headline, *(p.text() for p in self.parts if p)]))
+    def text(self, colour: bool = False) -> str:
+        top = f"{self.headline}\n{self.look.symbol} {self.look.words}."
+        if colour:
+            top = f"\x1b[1;{self.look.ansi}m{top}\x1b[0m"
+        parts = [top, _filled(self.gloss), *(part.text() for part in self.parts if part)]
+        return "\n\n".join(filter(None, parts))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import io
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -12,11 +12,13 @@ import numpy as np
 from tfaudit.audits.results import AuditResult
 from tfaudit.bounds import lower
 from tfaudit.report.document import Figure, number
+from tfaudit.report.exposure import BY_EPSILON, Limit
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-MEASURED, CLAIMED, MUTED = "#0b6bcb", "#c2410c", "#6b7280"
+MEASURED, CLAIMED, MUTED = "#0b6bcb", "#111827", "#6b7280"
+_RAREST = 1e-5
 
 
 def svg(figure: Figure) -> bytes:
@@ -54,37 +56,49 @@ def score_distributions(result: AuditResult, axes: Axes) -> None:
     axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=3, columnspacing=1)
 
 
-def trade_off(
-    result: AuditResult, allowed: Callable[[np.ndarray], np.ndarray | None], axes: Axes
-) -> None:
-    """`allowed` gives the claim's highest hit rates, if it can."""
-    with_, without = (np.sort(np.where(np.isnan(s), np.inf, s)) for s in result.scores)
-    cuts = np.concatenate([[-np.inf], without[:: len(without) // 500 + 1], without[-1:]])
-    rates = (1 - np.searchsorted(side, cuts, "right") / len(side) for side in (without, with_))
-    axes.plot(*rates, color=MEASURED, label="measured")
+def trade_off(result: AuditResult, limits: Mapping[str, Limit], axes: Axes) -> None:
+    found = result.evidence.measured_trade_off(*result.scores)
+    rarest = min(max(3 / max(found.others, 1), _RAREST), 1)
+    grid = np.geomspace(min(rarest, 1e-3), 1, 200)
+    seen = np.geomspace(rarest, 1, 400)
+    axes.plot(seen, np.interp(seen, *found[:2]), color=MEASURED, linewidth=2.2, label="measured")
     if result.evidence.independent:
+        with_, without = result.scores
         _, low = lower.confidence_band(with_, without, result.stated["alpha"])
         _, high = lower.confidence_band(without, with_, result.stated["alpha"])
-        grid = np.linspace(0, 1, 400)
-        under = [low.at_least_with[low.at_most_without <= rate].max(initial=0) for rate in grid]
-        over = [high.at_most_without[high.at_least_with >= rate].min(initial=1) for rate in grid]
+        under = [low.at_least_with[low.at_most_without <= rate].max(initial=0) for rate in seen]
+        over = [high.at_most_without[high.at_least_with >= rate].min(initial=1) for rate in seen]
         axes.fill_between(
-            grid, under, over, color=MEASURED, alpha=0.18, linewidth=0, label="confidence band"
+            seen, under, over, color=MEASURED, alpha=0.15, linewidth=0, label="confidence band"
         )
-    grid = np.linspace(0, 1, 200) ** 2
-    if (most := allowed(grid)) is not None:
-        axes.plot(grid, most, color=CLAIMED, label="most that the claim allows")
-    axes.plot([0, 1], [0, 1], color=MUTED, linestyle=":", label="guessing")
-    axes.set(xlabel="flagged wrongly", ylabel="flagged rightly", xlim=(-0.01, 1), ylim=(0, 1.01))
+    for name, limit in limits.items():
+        style = "-" if name == BY_EPSILON else "--"
+        axes.plot(grid, limit(grid), style, color=CLAIMED, linewidth=1.2, label=name)
+    axes.plot(grid, grid, color=MUTED, linestyle=":", label="blind guessing")
+    axes.set(xscale="log", yscale="log", xlim=(grid[0], 1), ylim=(grid[0], 1.2))
+    axes.set(xlabel="false alarms", ylabel="hits")
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_formatter(lambda rate, _: f"{100 * rate:g}%")
+    axes.minorticks_off()
+    axes.grid(color="#e5e7eb")
     axes.legend(loc="lower right")
 
 
-def growth(counts: Sequence[lower.Counts], delta: float, size: int, axes: Axes) -> None:
-    trials = [c.trials_with for c in counts]
-    axes.plot(trials, [c.epsilon(delta, size) for c in counts], color=MEASURED, label="lower bound")
-    perfect = [c.perfect().epsilon(delta, size) for c in counts]
-    axes.plot(trials, perfect, "--", color=MUTED, label=f"a perfect test, at poison size {size}")
-    axes.set(xlabel="trials a side", ylabel="ε", ylim=(0, None))
+def growth(result: AuditResult, axes: Axes) -> None:
+    found = result.evidence
+    trials, epsilons = np.transpose([(0, 0), *found.growth])
+    models = np.append(trials * found.models_per_trial, found.models_counted)
+    epsilons = np.append(epsilons, epsilons[-1])
+    axes.step(models, epsilons, where="post", color=MEASURED, linewidth=2.2, label="lower bound")
+    if math.isfinite(result.claimed_epsilon):
+        axes.axhline(result.claimed_epsilon, color=CLAIMED, linewidth=1.2, label="claim")
+    axes.set(
+        xlabel="models",
+        ylabel="ε",
+        xlim=(0, 1.02 * models[-1]),
+        ylim=(0, 1.05 * axes.get_ylim()[1]),
+    )
+    axes.locator_params(axis="x", integer=True)
     axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2)
 
 

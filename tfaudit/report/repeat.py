@@ -8,12 +8,13 @@ from tfaudit.audits.results import AuditResult
 _RUN_KEYWORDS = "l2_norm_clip noise_multiplier batch_size epochs learning_rate sampling"
 _AUDIT_KEYWORDS = (
     "trials calibration_trials poison_size alpha delta neighbours init_scale access "
-    "claimed_epsilon seed time_budget stop_early python"
+    "claimed_epsilon claims seed time_budget stop_early python"
 )
 
 
 def keywords(settings: Mapping[str, object], *names: str) -> str:
-    return ", ".join(f"{n}={settings[n]!r}" for n in names if settings.get(n) is not None)
+    given = (name for name in names if settings.get(name) not in (None, [], ()))
+    return ", ".join(f"{name}={settings[name]!r}" for name in given)
 
 
 def python_call(*audits: AuditResult, sweep: bool = False) -> str:

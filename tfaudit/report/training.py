@@ -13,6 +13,24 @@ _STARTS = {
     "known": "Every model starts from fresh random weights, which the attacker knows.",
     "crafted": "Every model starts from weights that the attacker crafted.",
 }
+_SIGHTS = {
+    "weights": "the final model's weights",
+    "outputs": "the final model's outputs only",
+    "checkpoints": "the weights after every step",
+}
+
+
+def held_to_dpsgd(audit: AuditResult) -> bool:
+    """Unless only ε is claimed. Results of 0.2.0 do not say, and always spoke of DP-SGD."""
+    return audit.stated.get("claims") != "epsilon"
+
+
+def unsupported(audit: AuditResult) -> str:
+    """The warning that the noise is too small for the claim, where that applies."""
+    noise = audit.stated.get("noise_multiplier")
+    if noise is None or not held_to_dpsgd(audit):
+        return ""
+    return unsupported_claim(audit.claimed_epsilon, audit.epsilon_upper, noise)
 
 
 def start_of(audit: AuditResult) -> str:
@@ -26,11 +44,9 @@ def circumstances(audits: Sequence[AuditResult], holds_records: bool) -> Paragra
         total = sum(audit.models_trained for audit in audits)
         notes.append(f"{reused:,} of the {total:,} models were reused from an earlier run.")
     for audit in audits:
-        settings = audit.stated
         if audit.compiled_with:
-            notes.append(compiled.sentence(audit.compiled_with, settings["learning_rate"]))
-        claim, noise = audit.claimed_epsilon, settings["noise_multiplier"]
-        notes.append(unsupported_claim(claim, audit.epsilon_upper, noise))
+            notes.append(compiled.sentence(audit.compiled_with, audit.stated["learning_rate"]))
+        notes.append(unsupported(audit))
     if holds_records:
         notes.append("Your records may be read from this result or its folder: do not pass it on.")
     return Paragraph(" ".join(filter(None, dict.fromkeys(notes))), style="warning")
@@ -52,10 +68,10 @@ def attacker(audits: Sequence[AuditResult]) -> str:
     starts = "The trainer chooses its own start."
     if first.settings["model"]:
         starts = " ".join(f"{i.title()} start: " * (len(inits) > 1) + _STARTS[i] for i in inits)
-    sees = "weights" if first.settings["access"] == "weights" else "outputs only"
+    sees = _SIGHTS[str(first.settings["access"])]
     return (
         f"Attack: {first.settings['attack']}. Of the two data sets, {difference}. {starts} "
-        f"The attacker knows the other records, and sees the final model's {sees}."
+        f"The attacker knows the other records, and sees {sees}."
     )
 
 
@@ -64,10 +80,11 @@ def threat_model(words: str = "", aside: str = "") -> Paragraph:
     return Paragraph(words, aside, heading="Threat model and assumptions")
 
 
-def cost(result: AuditResult) -> str:
+def cost(result: AuditResult) -> Paragraph:
+    if not (count := result.models_trained):
+        return Paragraph()
     trainer = result.settings["trainer"] or f"the built-in engine, on {result.settings['device']}"
-    return (
-        f"{result.models_trained:,} model{'s' * (result.models_trained > 1)} trained in "
-        f"{result.training_seconds:.1f} s by {trainer}. "
-        f"Mean training accuracy {result.accuracy:.1%}."
-    )
+    models = f"{count:,} model{'s' * (count > 1)}"
+    words = f"{models} trained in {result.training_seconds:.1f} s by {trainer}."
+    accuracy = "" if result.accuracy is None else f"Mean training accuracy {result.accuracy:.1%}."
+    return Paragraph(words, accuracy, heading="The models")
