@@ -128,6 +128,7 @@ def test_only_a_terminal_gets_colour(monkeypatch, capsys):
         (pool(WEAK, {"members": 3.0}), "More records", "init="),
         (pool(WEAK, settings={"init": "random"}), 'init="fixed"', "NaN"),
         (pool(WEAK, {"broken_models": 100}), "lower learning rate", "raising trials"),
+        (pool(WEAK, {"broken_models": 100}), "not measured", "6.0% hits"),
         (pool(WEAK | {"stopped": "out of time"}), "larger time_budget", "interrupted"),
         (pool({"stopped": "interrupted"}), "was interrupted", "time ran out"),
         (pool({"stopped": "refuted", "curve_p": 0.01}), "stopped early", "interrupted"),

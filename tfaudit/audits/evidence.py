@@ -257,8 +257,9 @@ class PoolGuesses(Evidence):
         return self.models
 
     def measured_trade_off(self, scores_with: np.ndarray, scores_without: np.ndarray) -> TradeOff:
-        """The scores that are kept are only a small sample."""
-        tests = self.models * self.members, self.models * (self.candidates - self.members)
+        """The scores that are kept are only a small sample. A model of NaNs tests nothing."""
+        tested = self.models - self.broken_models
+        tests = tested * self.members, tested * (self.candidates - self.members)
         return TradeOff.through(np.array(self.trade_off, float), *tests)
 
     def sentence(self) -> str:

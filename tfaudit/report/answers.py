@@ -67,10 +67,11 @@ def _fired(audit: AuditResult) -> tuple[bool, bool]:
 def _caught(audit: AuditResult) -> Iterator[str]:
     curve, sampler = _fired(audit)
     if audit.verdict == verdicts.VIOLATION:
-        yield "An attack told what the models were trained on more often than the claimed ε allows."
+        yield "The attack recognised planted records more often than the claimed ε allows."
     if curve:
         yield "The curve test fired: the models leak more than DP-SGD with the stated settings can."
-        yield "Look for too little noise, too wide a clip, too high a rate or too many steps."
+        yield "Look for too little noise, too wide a clip, too high a sampling rate or too many"
+        yield "steps."
     if sampler:
         yield "The sampler test fired: the batches are not Poisson samples, in which each record"
         yield "joins by its own coin. Shuffling is the usual cause."

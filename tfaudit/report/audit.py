@@ -143,7 +143,8 @@ class AuditReport(AuditResult, Report):
             yield Figure("The bound as models are added", caption, partial(plots.growth, self))
         caption = f"A score is how sure the attack is that the {found.planted} was trained on. "
         caption += "The less the two heaps overlap, the more the training leaks."
-        yield Figure("Scores", caption, partial(plots.score_distributions, self))
+        if self.scores_with:
+            yield Figure("Scores", caption, partial(plots.score_distributions, self))
         if self.poison is not None:
             record = np.asarray(self.poison, float)
             caption = f"Values from {record.min():.3g} to {record.max():.3g}.{found.about_poison()}"
