@@ -103,7 +103,7 @@ class Evidence(Mapping[str, object]):
             yield "and were not counted. Trials seem to share their randomness:"
             yield "draw it from config.seed, or from the system."
         elif self.shares_randomness:
-            yield "Models with different seeds came out the same, so only one was counted."
+            yield "Some trials came out the same, bit for bit, so only one model was counted."
         if self.forfeited_models:
             yield f"{self.forfeited_models:,} models were cut off in training, and your code does"
             yield "not repeat itself from a seed. They count as wrong guesses."

@@ -142,7 +142,7 @@ def _to_settle(doubt: Doubt, audit: AuditResult) -> Iterator[str]:
         yield 'If the trainer is not this DP-SGD, use claims="epsilon".'
     elif doubt is Doubt.SHARED_RANDOMNESS:
         yield "Draw the trainer's noise and batches from config.seed, or from the system, and never"
-        yield "from a constant seed."
+        yield "from the clock or a seed that trials share."
     elif 2 * audit.evidence.broken_models > (audit.evidence.models_counted or audit.models_trained):
         yield "Most models ended in NaN, and those all look alike. Make the training converge, for"
         yield "example with a lower learning rate, and audit again."
