@@ -21,7 +21,7 @@ class Crowd(NamedTuple):
 
     slots: np.ndarray
     size: int
-    labels: tuple[int, int]
+    labels: tuple[int, ...]
 
     @property
     def joining(self) -> int:
@@ -50,12 +50,12 @@ class Lottery:
 
     inputs: np.ndarray
     classes: int
+    candidates: np.ndarray
     slots: np.ndarray
     members: int
     dimensions: float
     gain: float
     crowd: Crowd | None
-    candidates: np.ndarray
 
     @property
     def copies(self) -> int:

@@ -48,6 +48,10 @@ class Spectrum:
         shares, whole = self.kept.astype(float) ** 2, np.subtract(*self.directions.shape[::-1])
         return float((shares.sum() + whole) ** 2 / ((shares**2).sum() + whole))
 
+    @property
+    def spares_a_direction(self) -> bool:
+        return self.dimensions > 8
+
     def draw(self, count: int, rng: np.random.Generator) -> np.ndarray:
         """Of norm 1. The last is the quietest, and orthogonal to the others if there is room."""
         vectors = rng.standard_normal((count, self.directions.shape[1]), np.float32)
@@ -55,12 +59,34 @@ class Spectrum:
         for _ in range(3):
             vectors[-1] -= (self.directions @ vectors[-1] * (1 - self.kept)) @ self.directions
             vectors[-1] /= np.linalg.norm(vectors[-1])
-        if self.dimensions > 8:
+        if self.spares_a_direction:
             vectors[:-1] -= np.outer(vectors[:-1] @ vectors[-1], vectors[-1])
         return vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
 
 
-def suitable_norm(view: AttackerView, config: DPConfig, directions: np.ndarray) -> float:
+def spectrum(view: AttackerView) -> Spectrum:
+    return view.remembered("spectrum", lambda: Spectrum.of(view.matrix))
+
+
+def inputs(
+    view: AttackerView, config: DPConfig, count: int, mirrored: bool, valid_range: ValidRange
+) -> np.ndarray:
+    """This many, then their negatives if `mirrored`, and then one that is quieter still."""
+    rng = np.random.default_rng(0)
+    norm = _suitable_norm(view, config, spectrum(view).draw(_PROBES + 1, rng)[:-1])
+
+    def make() -> np.ndarray:
+        wanted = spectrum(view).draw(count + 1, rng) * np.float32(norm)
+        if mirrored:
+            wanted = np.concatenate([wanted[:-1], -wanted[:-1], wanted[-1:]])
+        if view.split:
+            return view.split.reach(wanted, view.x, valid_range)
+        return _within_range(wanted, valid_range).reshape(-1, *view.x.shape[1:])
+
+    return view.remembered((count, norm, mirrored, valid_range), make)
+
+
+def _suitable_norm(view: AttackerView, config: DPConfig, directions: np.ndarray) -> float:
     """Long enough that the gradient is clipped all the time, and dwarfs that of the biases. Short
     enough that the noise does not swing the outputs, and with them the gradient."""
     clip, step = config.l2_norm_clip, config.learning_rate / config.batch_size
@@ -69,28 +95,28 @@ def suitable_norm(view: AttackerView, config: DPConfig, directions: np.ndarray) 
     if view.model is None:
         return max(view.typical_norm, wanted / 2)
     norms = _NORMS * 2.0 ** round(math.log2(view.typical_norm))
-    lengths = _gradient_norms(view, np.multiply.outer(norms, directions[:_PROBES]))
+    lengths = _gradient_norms(view, np.multiply.outer(norms, directions))
     return float(norms[np.argmax(lengths >= min(wanted / 1.2, 0.8 * lengths.max()))])
 
 
-def _gradient_norms(view: AttackerView, inputs: np.ndarray) -> np.ndarray:
+def _gradient_norms(view: AttackerView, rows: np.ndarray) -> np.ndarray:
     """For each row of inputs, the part of a logit's gradient that tells them apart. It is how far
     the logits move when the weights take a small random step."""
     model, rng = view.split.head if view.split else view.keras_model, np.random.default_rng(0)
-    batch = inputs.reshape(-1, *view.features.shape[1:]).astype(np.float32)
+    batch = rows.reshape(-1, *view.features.shape[1:]).astype(np.float32)
     weights, step = [v.numpy() for v in model.trainable_variables], 1e-3
     logits = []
     for size in (0, step, step, step, step):
         moved = [(w + size * rng.standard_normal(w.shape)).astype(w.dtype) for w in weights]
         outputs, _ = model.stateless_call(moved, model.non_trainable_variables, batch)
-        logits.append(np.reshape(view.task.readout(outputs), (*inputs.shape[:2], -1)))
+        logits.append(np.reshape(view.task.readout(outputs), (*rows.shape[:2], -1)))
     changes = np.nan_to_num(np.subtract(logits[1:], logits[0]), posinf=0, neginf=0) / step
     changes -= changes.mean(-1, keepdims=True)
     classes = changes.shape[-1]
     return np.sqrt(changes.var(2, ddof=1).mean((0, 2)) * classes / (classes - 1))
 
 
-def valid_inputs(vectors: np.ndarray, valid_range: ValidRange) -> np.ndarray:
+def _within_range(vectors: np.ndarray, valid_range: ValidRange) -> np.ndarray:
     """As near as the range allows. Where it cuts much off, as for pixels that cannot be negative,
     a few values at its ends are far quieter than many in between."""
     if valid_range is None:

@@ -4,7 +4,6 @@ Both learn from earlier models, and neither sees a coin. So what they get wrong 
 never soundness.
 """
 
-import math
 from typing import NamedTuple
 
 import numpy as np
@@ -14,21 +13,27 @@ from tfaudit.bounds.betting import Tally
 from tfaudit.trials.jobs import Observation
 
 _LEVELS = np.sinh(np.linspace(-3, 9, 2400))  # The thresholds to choose from.
-_FEWEST_GUESSES = 2.0**-4
 _MANY_DIMENSIONS = 200
 
 
 class Ladder(NamedTuple):
-    """Rules from bold to choosy: how many guesses each makes on average, and how many at most."""
+    """Rules from bold to choosy. Each guesses the candidates above a threshold that this many
+    `guesses` pass on average, but no more than its cap."""
 
     guesses: np.ndarray
     caps: np.ndarray
 
     @classmethod
     def up_to(cls, most: int) -> "Ladder":
-        guesses = most / 2.0 ** np.arange(math.log2(most / _FEWEST_GUESSES) + 1)
-        caps = np.minimum(2 * guesses, guesses + 3 * np.sqrt(guesses)) + 2
-        return cls(guesses, np.minimum(np.where(guesses > 256, guesses, caps), most).astype(int))
+        """Rules that take the best few whatever their scores, and rules that wait for high ones."""
+        ranks = np.unique(most // 2 ** np.arange(most.bit_length()))
+        few = 2.0 ** np.arange(-4, 6)[2.0 ** np.arange(-4, 6) < most]
+        caps = np.minimum(np.minimum(2 * few, few + 3 * np.sqrt(few)) + 2, most)
+        return cls(np.append(4.0 * ranks + 8, few), np.append(ranks, caps).astype(int))
+
+    @property
+    def usual(self) -> np.ndarray:
+        return np.minimum(self.guesses, self.caps)
 
 
 class Scorer:
