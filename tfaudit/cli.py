@@ -76,7 +76,7 @@ def run(
     except KeyboardInterrupt:
         print("\nStopped. Finished trials are kept: the same command goes on.", file=sys.stderr)
         sys.exit(_INTERRUPTED)
-    print(report)
+    print(getattr(report, "for_terminal", report.__str__)())
     if "output_dir" in values and values.output_dir:
         print(f"\nReport: {os.path.join(values.output_dir, 'report.html')}")
     verdict = getattr(report, "verdict", NO_VIOLATION)

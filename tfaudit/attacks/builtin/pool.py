@@ -109,15 +109,13 @@ class CanaryPool(Attack):
 
 
 def _crowd(config: DPConfig, slots: np.ndarray, labels: np.ndarray) -> Crowd | None:
-    """One whose sampling about doubles the noise, or more where slots are plenty. None if that
-    needs too many of them."""
+    """One whose sampling more than doubles the noise. None if that needs too many slots."""
     variance = config.sampling_rate * (1 - config.sampling_rate)
     if not (config.sampler.independent and variance and config.noise_multiplier):
         return None
-    wanted = 1.2 * config.noise_multiplier**2 / variance
-    joining = math.ceil(1.3 / config.ideal_signal)
-    size = max(round(wanted), min(round(2 * wanted), len(slots) // 14), 4 * joining)
-    size = min(size, (len(slots) // 2 - joining) // 2)
-    if size < max(wanted / 4, joining):
+    wanted = 2.2 * config.noise_multiplier**2 / variance
+    joining = math.ceil(2 / config.ideal_signal)
+    size = min(max(round(wanted), 4 * joining), (len(slots) // 2 - joining) // 2)
+    if size < max(wanted / 6, joining):
         return None
     return Crowd(slots[: 2 * size + joining], size, tuple(labels.tolist()))
