@@ -58,6 +58,11 @@ class Lottery:
     crowd: Crowd | None
 
     @property
+    def rivals(self) -> np.ndarray:
+        """Rows of the candidates that `scores` compares."""
+        return self.candidates[:, None]
+
+    @property
     def copies(self) -> int:
         return self.slots.shape[1]
 
@@ -108,6 +113,10 @@ class TwinLottery(Lottery):
 
     def without_easy(self, clean_logits: np.ndarray) -> Lottery:
         return self
+
+    @property
+    def rivals(self) -> np.ndarray:
+        return self.candidates.reshape(-1, 2)
 
     def background(self) -> Change:
         return Change.none(self.inputs)

@@ -30,10 +30,12 @@ class Design(Protocol):
     Attributes:
         sweeps: whether its results can make up a sweep.
         any_length: whether its trials are the same however many are asked for.
+        reads_steps: whether it has a use for checkpoints.
     """
 
     sweeps: bool
     any_length: bool
+    reads_steps: bool
 
     def checked(self, attack: Attack, settings: Settings, records: int) -> Settings:
         """The settings as they apply here. Those that cannot are refused."""
@@ -51,7 +53,7 @@ class Design(Protocol):
 class CanaryLottery:
     """Many models, each with a few members of a large pool of canaries."""
 
-    sweeps = any_length = True
+    sweeps = any_length = reads_steps = True
 
     def checked(self, attack: Attack, settings: Settings, records: int) -> Settings:
         if settings.calibration_trials or len(settings.poison_size) > 1:
@@ -77,7 +79,7 @@ class CanaryLottery:
 class Paired:
     """Many models with one poison, and many without."""
 
-    sweeps, any_length = True, False
+    sweeps, any_length, reads_steps = True, False, False
 
     def checked(self, attack: Attack, settings: Settings, records: int) -> Settings:
         sizes = settings.poison_size or [size for size in attack.sizes() if 2 * size <= records]
@@ -121,7 +123,7 @@ class Paired:
 class OneRun:
     """One model, or a few, with a random half of many canaries."""
 
-    sweeps = any_length = False
+    sweeps = any_length = reads_steps = False
 
     def checked(self, attack: Attack, settings: Settings, records: int) -> Settings:
         if settings.time_budget:

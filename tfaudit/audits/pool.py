@@ -21,7 +21,7 @@ from tfaudit.audits.threat_model import ThreatModel
 from tfaudit.audits.wagers import Strategy, Wagers
 from tfaudit.bounds.betting import Game, Tally
 from tfaudit.mechanism.config import DPConfig
-from tfaudit.trials.jobs import Query
+from tfaudit.trials.jobs import Query, StepQuery
 from tfaudit.trials.runner import OutOfTimeError, Request
 from tfaudit.trials.stopping import REFUTED, Stop
 
@@ -118,7 +118,8 @@ class PoolAudit:
 
     def _request(self, name: str, config: DPConfig, trials: int) -> Request:
         threat, lottery, store = self._threat, self._lottery, self._runner.store
-        arm = threat.arm(name, threat.plain_start, lottery.background(), _query(lottery))
+        query = _query(lottery)._replace(steps=StepQuery(lottery.rivals, lottery.copies))
+        arm = threat.arm(name, threat.plain_start, lottery.background(), query)
         scorer = Scorer(lottery, self._ladder, store.learned(name))
         numbers = itertools.count(len(store.trials(name, MAX_TRIALS)))
 

@@ -98,6 +98,8 @@ class Scorer:
         chances /= chances.sum(0)
         lengths = np.sqrt(1 - 2 * chances + (chances**2).sum(0))
         pushed = (surprise - (chances * surprise).sum(0)) / lengths
+        if seen.remainders is not None:
+            pushed += pushed.std() * seen.remainders[:-1].T
         return self._standardised(self._lottery.scores(pushed.T), models) + self._ties
 
     def _standardised(self, scores: np.ndarray, models: int) -> np.ndarray:

@@ -54,6 +54,13 @@ class Session:
     def checked(self, cell: Cell) -> Cell:
         """With the settings as they apply to this attack and this trainer."""
         attack, settings = self._attack, cell.settings
+        if settings.sees_steps and not (self._builder and self._design.reads_steps):
+            raise SettingError(
+                f"Only the pool reads checkpoints, and the attack here is {attack.name}. Use "
+                "--attack=pool, or access=weights."
+                if self._builder
+                else "A trainer that takes arrays shows no checkpoints: leave access out."
+            )
         if self._builder is None:
             if settings.init != "fixed" or settings.init_scale != 1:
                 raise SettingError(

@@ -18,7 +18,7 @@ from tfaudit.trials.identity import Role, setting
 from tfaudit.trials.pools.local import find_interpreter
 
 STARTS = ("fixed", "random", "known", "crafted")
-ACCESS = ("weights", "outputs")
+ACCESS = ("weights", "outputs", "checkpoints")
 CLAIMS = ("mechanism", "epsilon")
 MAX_TRIALS = 1_000_000
 DEFAULT_TRIALS = 500
@@ -36,7 +36,9 @@ class Settings:
     init: str = setting("fixed", "The start: fixed, random, known or crafted.")
     init_scale: float = setting(1.0, "Multiplies the random starting weights.")
     neighbours: Neighbours = setting(ADD, f"How the data sets differ: {', '.join(NEIGHBOURS)}.")
-    access: str = setting("weights", "What the test sees of a model: weights, or only outputs.")
+    access: str = setting(
+        "weights", "What the test sees: the final weights, only outputs, or all checkpoints."
+    )
     poison_size: Sequence[int] = setting(
         (), "The sizes that a paired audit chooses from. By default 1,2,4,8."
     )
@@ -92,6 +94,10 @@ class Settings:
     @property
     def claims_mechanism(self) -> bool:
         return self.claims == "mechanism"
+
+    @property
+    def sees_steps(self) -> bool:
+        return self.access == "checkpoints"
 
     @property
     def asks_for_pairs(self) -> bool:

@@ -76,6 +76,8 @@ class ThreatModel:
     def arm(self, name: str, start: Start, change: Change, query: Query) -> Arm:
         if self.settings.access == "outputs":
             query = Query(query.queries, candidates=query.candidates)
+        if not self.settings.sees_steps:
+            query = query._replace(steps=None)
         change = dataclasses.replace(change, x=self.as_trained_on(change.x))
         query = query._replace(queries=self.as_trained_on(query.queries))
         return Arm(name, self.config, start, change, query)

@@ -56,6 +56,18 @@ class Start(NamedTuple):
     trainable: list[np.ndarray] | None = None
 
 
+class StepQuery(NamedTuple):
+    """Asks what the single steps say of a pool's candidates, beyond the final model.
+
+    Attributes:
+        rivals: rows of candidates whose scores are compared, each as `input * classes + label`.
+        copies: how many records a member is.
+    """
+
+    rivals: np.ndarray
+    copies: int
+
+
 class Query(NamedTuple):
     """What is read from a trained model.
 
@@ -65,12 +77,14 @@ class Query(NamedTuple):
         coordinates: positions among all trainable weights whose change is wanted.
         candidates: whether the logits of all the setup's candidates are wanted, and not only those
             of the `queries`, which are then the first few.
+        steps: what is wanted from the checkpoints.
     """
 
     queries: np.ndarray
     contrast: np.ndarray | None = None
     coordinates: np.ndarray | None = None
     candidates: bool = False
+    steps: StepQuery | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -120,6 +134,9 @@ class Observation(NamedTuple):
 
     `digest` tells trials of a user's trainer that repeat each other bit for bit. It covers the
     trained weights, or all that a predict function returned. Its 48 bits fit a float64.
+
+    `remainders` answers a `StepQuery`: for each input and label, what the checkpoints add to the
+    final model's score, in deviations of that score.
     """
 
     logits: np.ndarray
@@ -127,6 +144,7 @@ class Observation(NamedTuple):
     start_logits: np.ndarray | None = None
     weight_changes: np.ndarray | None = None
     digest: int | None = None
+    remainders: np.ndarray | None = None
 
 
 class FinishedJob(NamedTuple):

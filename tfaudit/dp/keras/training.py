@@ -17,6 +17,7 @@ from tfaudit.dp.keras.optimizer import DPOptimizer
 from tfaudit.dp.step import Mechanism, PrivateStep
 from tfaudit.dp.updates import InPlace
 from tfaudit.dp.validation import refuse
+from tfaudit.dp.watching import watcher_of
 from tfaudit.mechanism.batches import draw_schedule
 from tfaudit.mechanism.config import DPConfig
 from tfaudit.mechanism.samplers.base import Schedule
@@ -82,7 +83,9 @@ class CompiledTraining:
         self._surveys[kind], data = survey, examples.as_tensors()
         if (kind, step.chunk_size) not in self._programs:
             self._programs[kind, step.chunk_size] = self._proven(step, data, config)
-        return functools.partial(self._programs[kind, step.chunk_size], data)
+        program = functools.partial(self._programs[kind, step.chunk_size], data)
+        watcher = watcher_of(model.trainable_variables)
+        return _step_by_step(program, watcher) if watcher else program
 
     def _proven(self, step: PrivateStep, data: Any, config: DPConfig) -> Callable[..., None]:
         """A program that has been run for no steps, so that what fails has spent nothing."""
@@ -110,6 +113,17 @@ class CompiledTraining:
                 raise
             return self._proven(dataclasses.replace(step, xla=False), data, config)
         return program
+
+
+def _step_by_step(program: Program, after_step: Callable[[], None]) -> Program:
+    """The very same steps, since a step's batch and noise follow from its number."""
+
+    def run(schedule: Schedule, span: tf.Tensor, mechanism: Mechanism, secret: tf.Tensor) -> None:
+        for number in range(*span.numpy()):
+            program(schedule, tf.constant([number, number + 1]), mechanism, secret)
+            after_step()
+
+    return run
 
 
 class _Objective(keras.Model):

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import math
 import time
+from collections.abc import Callable
 from typing import NamedTuple
 
 import keras
@@ -17,8 +18,9 @@ from tfaudit.dp.updates import Stateless
 from tfaudit.dp.validation import refuse
 from tfaudit.errors import SettingError
 from tfaudit.mechanism.batches import draw_schedule, stretches
+from tfaudit.trials.backends.checkpoints import Checkpoints, Replay
 from tfaudit.trials.backends.observer import Observer
-from tfaudit.trials.jobs import Arm, Deal, FinishedJob, Job, TrainingSetup
+from tfaudit.trials.jobs import Arm, Deal, FinishedJob, Job, Observation, TrainingSetup
 
 _MOST_STACKED = 256
 _GPU_BYTES_GUESS = 16 * 2**30
@@ -63,7 +65,7 @@ class ArmInputs(NamedTuple):
     changed_x: tf.Tensor
     mechanism: Mechanism
     learning_rate: tf.Tensor
-    steps: tf.Tensor
+    span: tf.Tensor  # The first step to take, and the one to stop before.
     longest: tf.Tensor
     pushes: Pushes | None
 
@@ -91,9 +93,11 @@ class Engine:
         began, self._compile_seconds = time.perf_counter(), 0.0
         arm, rngs, deals, observations = job.arm, job.rngs(), job.dealt(), []
         while rngs:
-            stack = self._stack = self._stack or self._stack_that_fits(arm)
+            self._stack = self._stack or self._stack_that_fits(arm)
+            stack = 1 if arm.query.steps else self._stack
+            trials = self._watched_trial if arm.query.steps else self._trials
             try:
-                starts, finals = self._train_whole(arm, copy.deepcopy(rngs[:stack]), deals)
+                observations += trials(arm, copy.deepcopy(rngs[:stack]), deals)
             except tf.errors.OpError as error:
                 if not _is_out_of_memory(error):
                     raise
@@ -101,24 +105,38 @@ class Engine:
                     raise SettingError("One model does not fit in the device's memory.") from None
                 self._stack = stack // 2
                 continue
-            for start, final in zip(starts, finals, strict=True):
-                shown = start if arm.start.known else None
-                observations.append(self._observer.observe(arm.query, shown, final))
             del rngs[:stack], deals[:stack]
         seconds = time.perf_counter() - began - self._compile_seconds
         return FinishedJob(observations, seconds, devices.describe(self._xla))
 
-    def _train_whole(
+    def _trials(
         self, arm: Arm, rngs: list[np.random.Generator], deals: list[Deal | None]
-    ) -> tuple[list[Tensors], list[Tensors]]:
-        """The starting and final weights of each trial."""
+    ) -> list[Observation]:
         starts = [self._observer.draw_start(arm.start, rng) for rng in rngs]
         states = [start + self._rule.slots for start in starts]
         for config in stretches(arm.config):
             part = dataclasses.replace(arm, config=config)
             runs = map(functools.partial(self.draw_run, part), rngs, states, deals)
             states = self.train(part, list(runs))
-        return starts, list(map(self._rule.finished, states))
+        shown = starts if arm.start.known else [None] * len(starts)
+        finals = map(self._rule.finished, states)
+        return list(map(functools.partial(self._observer.observe, arm.query), shown, finals))
+
+    @functools.cached_property
+    def _replay(self) -> Replay:
+        return Replay(self._observer, self._setup.task)
+
+    def _watched_trial(
+        self, arm: Arm, rngs: list[np.random.Generator], deals: list[Deal | None]
+    ) -> list[Observation]:
+        """The first of them, which trains just as it would unwatched."""
+        start = self._observer.draw_start(arm.start, rngs[0])
+        state, checkpoints = start + self._rule.slots, Checkpoints(self._replay, arm, start)
+        for config in stretches(arm.config):
+            part = dataclasses.replace(arm, config=config)
+            run = self.draw_run(part, rngs[0], state, deals[0])
+            state = self._train_in_reels(part, run, checkpoints.add_reel)
+        return [checkpoints.observe(self._rule.finished(state))]
 
     def draw_run(
         self,
@@ -141,16 +159,31 @@ class Engine:
 
     def train(self, arm: Arm, runs: list[TrialInputs]) -> list[Tensors]:
         """The state that each run ends in."""
-        stacked, shared, chunk_size = self.arguments(arm, runs)
+        finals = [part.numpy() for part in self._run(*self.arguments(arm, runs))]
+        return [[part[index] for part in finals] for index in range(len(runs))]
+
+    def _train_in_reels(
+        self, arm: Arm, run: TrialInputs, show: Callable[[Tensors], None]
+    ) -> Tensors:
+        """The state that it ends in. On the way, it shows the weights after each step."""
+        stacked, shared, chunk_size = self.arguments(arm, [run])
+        length, steps, parts = self._replay.reel_length, arm.config.steps, len(run.state)
+        for first in range(0, steps, length):
+            span = tf.constant([first, min(first + length, steps)])
+            results = self._run(stacked, shared._replace(span=span), chunk_size, length)
+            stacked = stacked._replace(state=results[:parts])
+            show([reel[: steps - first] for reel in results[parts:]])
+        return [part[0].numpy() for part in stacked.state]
+
+    def _run(self, stacked: TrialInputs, shared: ArmInputs, *sizes: int) -> Tensors:
         parts = tf.nest.flatten((stacked, shared))
-        signature = chunk_size, *(tuple(part.shape) for part in parts if part is not None)
+        signature = sizes, *(tuple(part.shape) for part in parts if part is not None)
         if signature not in self._compiled:
             began = time.perf_counter()
-            self._compile(stacked, shared._replace(steps=tf.constant(0)), chunk_size)
+            self._compile(stacked, shared._replace(span=tf.constant([0, 0])), *sizes)
             self._compiled.add(signature)
             self._compile_seconds += time.perf_counter() - began
-        finals = [part.numpy() for part in self.program(stacked, shared, chunk_size)]
-        return [[part[index] for part in finals] for index in range(len(runs))]
+        return self.program(stacked, shared, *sizes)
 
     def _compile(self, *arguments: object) -> None:
         try:
@@ -175,7 +208,7 @@ class Engine:
             changed_x=self._changed_x(arm),
             mechanism=Mechanism.of(config.l2_norm_clip, config.noise_multiplier, config.batch_size),
             learning_rate=np.float32(config.learning_rate),
-            steps=np.int32(config.steps),
+            span=np.int32([0, config.steps]),
             longest=np.diff(stacked.offsets).max(0),
             pushes=self._pushes(arm),
         )
@@ -212,7 +245,10 @@ class Engine:
         room = _GPU_BYTES_GUESS // (4 * floats)
         return int(2 ** math.floor(math.log2(np.clip(room, 1, _MOST_STACKED))))
 
-    def _train_stack(self, runs: TrialInputs, shared: ArmInputs, chunk_size: int) -> Tensors:
+    def _train_stack(
+        self, runs: TrialInputs, shared: ArmInputs, chunk_size: int, reel_length: int = 0
+    ) -> Tensors:
+        """The states. With a `reel_length`, a single run's reel follows its state."""
         model, stacked = self._observer.model, runs.rows.shape[0] > 1
 
         def loss(batch: dict[str, tf.Tensor]) -> tf.Tensor:
@@ -225,7 +261,11 @@ class Engine:
             x = tf.where(slots[:, None] >= 0, tf.gather(shared.changed_x, tf.maximum(slots, 0)), x)
             return {"x": tf.reshape(x, [-1, *self._setup.x.shape[1:]]), "y": y}, present
 
-        def train(run: TrialInputs) -> Tensors:
+        def record(reel: Tensors, number: tf.Tensor, weights: Tensors) -> Tensors:
+            at, pairs = [[number - shared.span[0]]], zip(reel, weights, strict=True)
+            return [tf.tensor_scatter_nd_update(part, at, weight[None]) for part, weight in pairs]
+
+        def train(run: TrialInputs) -> tuple[Tensors, Tensors]:
             rule, state, added = self._rule, run.state, None
             if self._setup.optimizer is None:
                 state = rule.with_learning_rate(state, shared.learning_rate)
@@ -234,12 +274,16 @@ class Engine:
             of_run = functools.partial(fetch, run)
             batches = loop.Batches(of_run, run.rows, run.offsets, shared.longest, added)
             step = PrivateStep(model, loss, chunk_size, self._xla, stacked)
-            span = 0, shared.steps
-            return loop.train(step, rule, state, batches, shared.mechanism, run.secret, span)[0]
+            given = step, rule, state, batches, shared.mechanism, run.secret
+            if not reel_length:
+                return loop.train(*given, tf.unstack(shared.span))
+            reel = [tf.zeros([reel_length, *w.shape], w.dtype) for w in rule.weights(state)]
+            return loop.train(*given, tf.unstack(shared.span), record, reel)
 
         if stacked:
-            return tf.vectorized_map(train, runs, warn=False)
-        return [part[None] for part in train(tf.nest.map_structure(lambda part: part[0], runs))]
+            return tf.vectorized_map(lambda run: train(run)[0], runs, warn=False)
+        state, reel = train(tf.nest.map_structure(lambda part: part[0], runs))
+        return [*(part[None] for part in state), *reel]
 
 
 def _is_out_of_memory(error: tf.errors.OpError) -> bool:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import gc
 import hashlib
 import inspect
 import sys
 import time
-from typing import Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -20,8 +22,16 @@ from tfaudit.trials.backends.seeding import Seeder, reseed_layers
 from tfaudit.trials.functions import label, loaded
 from tfaudit.trials.jobs import Arm, FinishedJob, Job, Observation, Start, TrainingSetup
 
+if TYPE_CHECKING:
+    from tfaudit.trials.backends.checkpoints import Checkpoints, Replay
+
 KERAS_FORM = "train(model, loss, x, y, config)"
 ARRAY_FORM = "train(x, y, config)"
+_NO_STEPS = (
+    "access=checkpoints needs the weights after each step, and the trainer showed none. Only "
+    "tfaudit.make_private(model).fit(…) shows them, on the given model and in the trainer's own "
+    "process. Train with that, or use access=weights."
+)
 _TRIALS_PER_CLEARING = 16  # Clearing drops compiled kernels, which take time to come back.
 
 
@@ -110,18 +120,44 @@ class UserTrials:
         return FinishedJob(observations, time.perf_counter() - began, "the trainer's own")
 
     def _train(
-        self, start: list[np.ndarray], x: np.ndarray, y: np.ndarray, config: DPConfig, rng: Any
+        self,
+        start: list[np.ndarray],
+        x: np.ndarray,
+        y: np.ndarray,
+        config: DPConfig,
+        rng: Any,
+        show: Callable[[list[np.ndarray]], None] | None = None,
     ) -> tuple[Any, list[np.ndarray]]:
-        """A new model after training, and its trainable weights."""
+        """A new model after training, and its trainable weights. `fit` shows them on the way."""
+        from tfaudit.dp.watching import watching
+
         model = self._observer.build()
         model.set_weights(self._setup.weights)
         for variable, weight in zip(model.trainable_variables, start):
             variable.assign(weight)
         reseed_layers(model.variables, rng)
         variables = list(model.trainable_variables)
-        with self._seeder.fresh(config, rng) as seeded:
+
+        def weights() -> list[np.ndarray]:
+            return [variable.numpy() for variable in variables]
+
+        watched = watching(variables, lambda: show(weights())) if show else contextlib.nullcontext()
+        with self._seeder.fresh(config, rng) as seeded, watched:
             train_in_place(self._trainer, model, self._loss, x, y, seeded)
-        return model, [variable.numpy() for variable in variables]
+        return model, weights()
+
+    @functools.cached_property
+    def _replay(self) -> Replay:
+        from tfaudit.trials.backends.checkpoints import Replay
+
+        return Replay(self._observer, self._setup.task)
+
+    def _checkpoints(self, arm: Arm, start: list[np.ndarray]) -> Checkpoints:
+        if not hasattr(self._observer.model, "stateless_call"):  # Keras 2 has no `fit` of ours.
+            raise TrainerError(_NO_STEPS)
+        from tfaudit.trials.backends.checkpoints import Checkpoints
+
+        return Checkpoints(self._replay, arm, start)
 
     def _train_on_blanks(self, config: DPConfig) -> str | None:
         rng, x, y = np.random.default_rng(0), self._setup.x, self._setup.y
@@ -144,8 +180,10 @@ class UserTrials:
 
     def _keras_trial(self, arm: Arm, x: np.ndarray, y: np.ndarray, rng: Any) -> Observation:
         start, has_blanks = self._observer.draw_start(arm.start, rng), arm.change.absent.any()
+        checkpoints = self._checkpoints(arm, start) if arm.query.steps else None
+        show = checkpoints.add_step if checkpoints else None
         try:
-            model, final = self._train(start, x, y, arm.config, rng)
+            model, final = self._train(start, x, y, arm.config, rng, show)
         except Exception as error:
             if has_blanks and not isinstance(error, TrainerError):
                 raise RuntimeError(f"This trial had absent records. {blanks.CONTRACT}") from error
@@ -154,7 +192,12 @@ class UserTrials:
             raise TrainerError("The trainer left the model unchanged. It must train it in place.")
         if model.non_trainable_weights:  # Statistics that the trainer released count too.
             self._observer.model.set_weights(model.get_weights())
-        seen = self._observer.observe(arm.query, start if arm.start.known else None, final)
+        if checkpoints is None:
+            seen = self._observer.observe(arm.query, start if arm.start.known else None, final)
+        elif checkpoints.steps:
+            seen = checkpoints.observe(final)
+        else:
+            raise TrainerError(_NO_STEPS)
         if has_blanks:  # Only now: a trainer may keep what it compiled for its first config.
             self._require_silent_blanks(arm.config, final)
         return seen._replace(digest=_digest(final))
