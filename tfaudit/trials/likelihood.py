@@ -36,15 +36,14 @@ def shrunk(ratios: np.ndarray, samples: int) -> np.ndarray:
 
 
 def standardised(pushed: np.ndarray) -> np.ndarray:
-    """Each z, from changes [step, candidate] of any scale. Steps that changed nothing go."""
+    """Each z less its mean, from changes [step, candidate] of any scale. Steps that changed nothing go."""
     z = np.nan_to_num(pushed[pushed.any(1)].astype(float), posinf=0, neginf=0)
     if len(z) < FEWEST_STEPS:
         return z[:0]
-    # Momentum repeats a share of the last step.
-    varying = z - z.mean(0)
-    z[1:] -= z[:-1] * np.vdot(varying[1:], varying[:-1]) / (np.vdot(varying, varying) + 1e-300)
-    squares = ((z - z.mean(0)) ** 2).mean(1)
-    z /= np.sqrt(np.abs(ndimage.uniform_filter1d(squares, _STEPS_ALIKE)) + 1e-300)[:, None]
+    z -= z.mean(0)  # The final score has that, and knows how much of it is drift.
+    z[1:] -= z[:-1] * np.vdot(z[1:], z[:-1]) / (np.vdot(z, z) + 1e-300)  # What momentum repeats.
+    squares = ndimage.uniform_filter1d((z**2).mean(1), _STEPS_ALIKE)
+    z /= np.sqrt(np.abs(squares) + 1e-300)[:, None]
     # A member's steps vary a little more than others'. Where candidates differ by far more than
     # that anyway, as behind a hidden layer, this gives up that sign so as not to be misled.
     return z / np.sqrt(shrunk(z.var(0), len(z)))

@@ -63,7 +63,7 @@ class Checkpoints:
 
     To follow all candidates through all steps would cost many times the training. So the weights
     are held until training ends or memory is full, and then only the leading candidates are
-    followed through them: about as many as a batch has records.
+    followed through them: half as many as a batch has records.
     """
 
     def __init__(self, replay: Replay, arm: Arm, start: list[np.ndarray]) -> None:
@@ -127,6 +127,6 @@ class Checkpoints:
         pushed = likelihood.along_gradient(likelihood.centred(logits - start), (start + logits) / 2)
         scores = pushed.T / pushed.std() + self._remainders / math.sqrt(self._steps)
         rivals = self._query.rivals
-        count = np.clip(self._arm.config.batch_size, _FEWEST_FOLLOWED, _MOST_FOLLOWED)
+        count = np.clip(self._arm.config.batch_size // 2, _FEWEST_FOLLOWED, _MOST_FOLLOWED)
         count = min(count // rivals.shape[1], len(rivals))
         return rivals[np.argpartition(-scores.ravel()[rivals].max(1), count - 1)[:count]].ravel()
