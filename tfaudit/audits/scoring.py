@@ -11,6 +11,7 @@ import numpy as np
 from tfaudit.attacks.lottery import Lottery
 from tfaudit.bounds.betting import Tally
 from tfaudit.trials.jobs import Observation
+from tfaudit.trials.likelihood import along_gradient, centred, shrunk
 
 _LEVELS = np.sinh(np.linspace(-3, 9, 2400))  # The thresholds to choose from.
 _MANY_DIMENSIONS = 200
@@ -81,9 +82,7 @@ class Scorer:
         if not usable.any():
             return None
         moved[:, ~usable] = final[:, ~usable] = 0
-        # What all classes or all inputs share comes from the biases, and tells of no candidate.
-        moved -= moved.mean(0)
-        moved -= moved.mean(1, keepdims=True)
+        moved = centred(moved)
 
         # The mean of a few models is mostly their noise, so only part of it is taken off.
         noise, spread = self._totals[1], float(np.mean(self._moved**2))
@@ -94,10 +93,7 @@ class Scorer:
         self._moved += change / (models + 1)
 
         halfway = final if seen.start_logits is None else final - (final - start) / 2
-        chances = np.exp(np.maximum(np.nan_to_num(halfway - halfway.max(0)), -6))
-        chances /= chances.sum(0)
-        lengths = np.sqrt(1 - 2 * chances + (chances**2).sum(0))
-        pushed = (surprise - (chances * surprise).sum(0)) / lengths
+        pushed = along_gradient(surprise, halfway)
         if seen.remainders is not None:
             pushed += pushed.std() * seen.remainders[:-1].T
         return self._standardised(self._lottery.scores(pushed.T), models) + self._ties
@@ -119,10 +115,5 @@ class Scorer:
         inputs = self._lottery.candidates // self._lottery.classes
         counts = np.maximum(np.bincount(inputs), 1)
         means = (np.bincount(inputs, ratios) / counts)[inputs] + 1e-30
-        together = _shrunk(means, models * max(counts.mean() - 1, 1))
-        return together * _shrunk(ratios / means, models)
-
-
-def _shrunk(ratios: np.ndarray, samples: float) -> np.ndarray:
-    """Estimates of variances that average 1, without the spread that chance gives them."""
-    return 1 + (ratios - 1) * np.clip(1 - 2 / samples / (ratios.var() + 1e-30), 0, 0.99)
+        together = shrunk(means, models * max(counts.mean() - 1, 1))
+        return together * shrunk(ratios / means, models)

@@ -30,13 +30,13 @@ def centred(moved: np.ndarray) -> np.ndarray:
     return moved - moved.mean(-1, keepdims=True)
 
 
-def shrunk(ratios: np.ndarray, samples: int) -> np.ndarray:
+def shrunk(ratios: np.ndarray, samples: float) -> np.ndarray:
     """Estimates of variances that average 1, without the spread that chance gives them."""
     return 1 + (ratios - 1) * np.clip(1 - 2 / samples / (ratios.var() + 1e-30), 0, 0.99)
 
 
 def standardised(pushed: np.ndarray) -> np.ndarray:
-    """Each z less its mean, from changes [step, candidate] of any scale. Steps that changed nothing go."""
+    """Each z less its mean, from changes [step, candidate] of any scale. Idle steps go."""
     z = np.nan_to_num(pushed[pushed.any(1)].astype(float), posinf=0, neginf=0)
     if len(z) < FEWEST_STEPS:
         return z[:0]

@@ -208,7 +208,7 @@ class Engine:
             changed_x=self._changed_x(arm),
             mechanism=Mechanism.of(config.l2_norm_clip, config.noise_multiplier, config.batch_size),
             learning_rate=np.float32(config.learning_rate),
-            span=np.int32([0, config.steps]),
+            span=np.array([0, config.steps], np.int32),
             longest=np.diff(stacked.offsets).max(0),
             pushes=self._pushes(arm),
         )
