@@ -40,12 +40,12 @@ def export(name, folder):
     config = tfaudit.DPConfig(epochs=epochs, records=records)
     arm = Arm("", config, Start(), Change(np.arange(1), x[:1], y[:1]), Query(x[:1]))
     runs = [engine.draw_run(arm, np.random.default_rng(seed)) for seed in range(COMPARED)]
-    stacked, shared, chunk_size = engine.arguments(arm, runs)
+    stacked, shared, *sizes = engine.arguments(arm, runs)
     for stack in stacks:
         repeated = tf.nest.map_structure(
             lambda part, stack=stack: tf.gather(part, np.arange(stack) % COMPARED), stacked
         )
-        text = engine.program.experimental_get_compiler_ir(repeated, shared, chunk_size)
+        text = engine.program.experimental_get_compiler_ir(repeated, shared, *sizes)
         packed = gzip.compress(text(stage="stablehlo").encode())
         (folder / f"{name}-{stack}.gz").write_bytes(packed)
     groups = {

@@ -15,7 +15,7 @@ from tfaudit.trials.jobs import Arm, Observation
 
 _FLOATS_HELD = 2**26
 _FLOATS_AT_ONCE = 2**21  # A reel that stays in a CPU's cache.
-_ACTIVATIONS_AT_ONCE = 2**26
+_ACTIVATIONS_AT_ONCE = 2**27
 _FEWEST_FOLLOWED, _MOST_FOLLOWED = 32, 1024
 MOST_WEIGHTS = _FLOATS_HELD // (2 * likelihood.FEWEST_STEPS)
 
@@ -32,9 +32,8 @@ class Replay:
                 f"model has {self.weights:,}. Freeze some layers, or use access=weights."
             )
         self.reel_length = int(np.clip(_FLOATS_AT_ONCE // self.weights, 1, 256))
-        self._survey = devices.survey(
-            model, lambda x: model(x, training=False), observer.candidates[:1]
-        )
+        one = tf.gather(observer.candidates, [0])
+        self._survey = devices.survey(model, lambda x: model(x, training=False), one)
         self._read = tf.function(self._read_reel, autograph=False)
 
     def logits(self, reels: list[Tensors], rows: np.ndarray) -> np.ndarray:
@@ -53,7 +52,7 @@ class Replay:
             return tf.transpose(self._task.readout(outputs))
 
         floats = self.reel_length * inputs.shape[0] * self._survey.floats_per_example
-        if self._survey.stacks and self._survey.prefers_xla and floats <= 2 * _ACTIVATIONS_AT_ONCE:
+        if self._survey.stacks and self._survey.prefers_xla and floats <= _ACTIVATIONS_AT_ONCE:
             return tf.vectorized_map(read, reel, warn=False)  # One product for all steps.
         return tf.map_fn(read, reel, fn_output_signature=tf.float32, parallel_iterations=1)
 
@@ -103,7 +102,11 @@ class Checkpoints:
         self._wind()
         seen = self._observe(final)
         self._follow(seen)
-        return seen._replace(remainders=np.float32(self._remainders / math.sqrt(self._steps)))
+        return seen._replace(remainders=self._in_deviations())
+
+    def _in_deviations(self) -> np.ndarray:
+        """The remainders, in those of the sum of all steps."""
+        return np.asarray(self._remainders / math.sqrt(self._steps), np.float32)
 
     def _observe(self, weights: list[np.ndarray]) -> Observation:
         return self._replay.observer.observe(self._arm.query, self._start, weights)
@@ -125,7 +128,7 @@ class Checkpoints:
         assert now.start_logits is not None
         start, logits = (np.ascontiguousarray(side.T) for side in (now.start_logits, now.logits))
         pushed = likelihood.along_gradient(likelihood.centred(logits - start), (start + logits) / 2)
-        scores = pushed.T / pushed.std() + self._remainders / math.sqrt(self._steps)
+        scores = pushed.T / pushed.std() + self._in_deviations()
         rivals = self._query.rivals
         count = np.clip(self._arm.config.batch_size // 2, _FEWEST_FOLLOWED, _MOST_FOLLOWED)
         count = min(count // rivals.shape[1], len(rivals))

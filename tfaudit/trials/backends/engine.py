@@ -166,11 +166,11 @@ class Engine:
         self, arm: Arm, run: TrialInputs, show: Callable[[Tensors], None]
     ) -> Tensors:
         """The state that it ends in. On the way, it shows the weights after each step."""
-        stacked, shared, chunk_size = self.arguments(arm, [run])
         length, steps, parts = self._replay.reel_length, arm.config.steps, len(run.state)
+        stacked, shared, *sizes = self.arguments(arm, [run], length)
         for first in range(0, steps, length):
             span = tf.constant([first, min(first + length, steps)])
-            results = self._run(stacked, shared._replace(span=span), chunk_size, length)
+            results = self._run(stacked, shared._replace(span=span), *sizes)
             stacked = stacked._replace(state=results[:parts])
             show([reel[: steps - first] for reel in results[parts:]])
         return [part[0].numpy() for part in stacked.state]
@@ -194,7 +194,9 @@ class Engine:
             self._xla, self.program = False, tf.function(self._train_stack, autograph=False)
             self.program(*arguments)
 
-    def arguments(self, arm: Arm, runs: list[TrialInputs]) -> tuple[TrialInputs, ArmInputs, int]:
+    def arguments(
+        self, arm: Arm, runs: list[TrialInputs], reel_length: int = 0
+    ) -> tuple[TrialInputs, ArmInputs, int, int]:
         """The arguments of `program`."""
         config = arm.config
         # Few stack sizes, so few programs: fill up to a power of two with repeats.
@@ -213,7 +215,7 @@ class Engine:
             pushes=self._pushes(arm),
         )
         stacked, shared = tf.nest.map_structure(_as_tensor, (stacked, shared))
-        return stacked, shared, self._survey.chunk_size(config)
+        return stacked, shared, self._survey.chunk_size(config), reel_length
 
     def _changed_x(self, arm: Arm) -> tf.Tensor:
         if arm.query.candidates:
@@ -246,7 +248,7 @@ class Engine:
         return int(2 ** math.floor(math.log2(np.clip(room, 1, _MOST_STACKED))))
 
     def _train_stack(
-        self, runs: TrialInputs, shared: ArmInputs, chunk_size: int, reel_length: int = 0
+        self, runs: TrialInputs, shared: ArmInputs, chunk_size: int, reel_length: int
     ) -> Tensors:
         """The states. With a `reel_length`, a single run's reel follows its state."""
         model, stacked = self._observer.model, runs.rows.shape[0] > 1
