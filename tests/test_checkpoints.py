@@ -131,8 +131,9 @@ def test_a_whole_audit_gains_from_the_steps():
     x, y = np.tile(X, (10, 1)), np.tile(Y, 10)
     x[:, 0] = 2 * y - 3
     config = tfaudit.DPConfig(1.0, 0.3, 10, 2, 0.01)
+    pool = tfaudit.CanaryPool(count=20)
     final, steps = (
-        tfaudit.audit(BUILD, x, y, config, access=access, trials=10, workers=0)
+        tfaudit.audit(BUILD, x, y, config, poison=pool, access=access, trials=30, workers=0)
         for access in ("weights", "checkpoints")
     )
     assert final.epsilon_lower + 1 < steps.epsilon_lower < steps.epsilon_upper
