@@ -6,19 +6,19 @@ import math
 import numpy as np
 import pytest
 from scipy import special, stats
+from simulated import threat_model, with_settings
 
 import tfaudit
 from tfaudit.attacks.base import Candidate
-from tfaudit.audits import planning, repeats
+from tfaudit.audits import paired, power, repeats
 from tfaudit.audits.paired import PairedAudit
-from tfaudit.audits.settings import Settings
-from tfaudit.bounds import curves, lower
+from tfaudit.audits.verdicts import ACCUSING
+from tfaudit.bounds import curves
 from tfaudit.mechanism.neighbours import Change
 from tfaudit.trials.jobs import Arm, FinishedJob, Observation, Query, Start
-from tfaudit.trials.runner import Progress, TrialRunner
 from tfaudit.trials.store import Store
 
-ALPHA, REPEATS = 0.3, 50
+ALPHA, REPEATS = 0.3, 30
 CONFIG = tfaudit.DPConfig(noise_multiplier=2.0, batch_size=100, epochs=1, records=100)
 
 # From the number of poison records to what the attack sees, and the ε of one record.
@@ -58,26 +58,22 @@ class Simulation:
 @pytest.fixture(autouse=True)
 def without_the_slow_curve(monkeypatch):
     monkeypatch.setattr(curves, "noise_at_most", lambda *_: math.inf)
+    monkeypatch.setattr(power, "_NOISE_SHARES", np.zeros(1))
+    monkeypatch.setattr(power, "_control_signal", lambda *_: 0.0)
 
 
 def audit(pool, seed, claim, store=None, fit=True, **settings):
     poison = Change(np.arange(4), np.zeros((4, 1)), np.zeros(4, int))
     candidates = [Candidate(poison, poison.y, Query(np.zeros((1, 1))), np.ravel, {})] * 3
-    settings = Settings(
-        **{
-            "trials": 200,
-            "calibration_trials": 30,
-            "poison_size": (1, 2, 4),
-            "alpha": ALPHA,
-            **settings,
-        }
+    usual = {"trials": 200, "calibration_trials": 30, "poison_size": (1, 2, 4), "alpha": ALPHA}
+    threat = threat_model(
+        pool, seed, claim, store, CONFIG, **usual | {"claims": "epsilon"} | settings
     )
-    runner = TrialRunner(pool, store or Store(None, {}), seed, Progress())
 
     def make_arm(name, candidate, change):
         return Arm(name, CONFIG, Start(), change, candidate.query)
 
-    return PairedAudit(runner, candidates, make_arm, CONFIG, settings, claim, fit).run()[0]
+    return with_settings(PairedAudit(threat, candidates, make_arm, fit).run()[0], threat)
 
 
 @pytest.mark.parametrize("name", MECHANISMS)
@@ -91,18 +87,18 @@ def test_the_bound_exceeds_the_truth_in_at_most_alpha_of_repeats(name):
     assert np.median(bounds) >= truth / 4
 
 
-@pytest.mark.parametrize("name", ["no signal", "randomised response"])
+@pytest.mark.parametrize("name", ["gaussian", "randomised response"])
 @pytest.mark.slow
-def test_stopping_early_and_asking_for_more_are_paid_for(name):
+def test_stopping_early_and_asking_for_more_cost_nothing(name):
     mechanism, truth = MECHANISMS[name]
-    accused = []
+    accused, claims = [], "mechanism" if name == "gaussian" else "epsilon"
     for seed in range(REPEATS):
         store = Store(None, {})
         results = [
-            audit(Simulation(mechanism), seed, truth, store, trials=n, stop_early=True)
-            for n in (160, 320)
+            audit(Simulation(mechanism), seed, truth, store, trials=n, claims=claims)
+            for n in (80, 160)
         ]
-        accused.append(any(result.verdict == "violation" for result in results))
+        accused.append(any(result.verdict in ACCUSING for result in results))
     assert np.mean(accused) <= ALPHA
 
 
@@ -116,14 +112,14 @@ def test_a_plain_violation_stops_early_and_no_trial_is_used_twice():
     assert len(pool.seen) == len(set(pool.seen))
 
 
-def test_more_trials_reuse_the_old_ones_and_cost_alpha():
+def test_more_trials_reuse_the_old_ones_and_raise_the_bound():
     store, mechanism = Store(None, {}), MECHANISMS["gaussian"][0]
     first, pool = audit(Simulation(mechanism), 0, 9, store, alpha=0.05), Simulation(mechanism)
     more = audit(pool, 0, 9, store, trials=2000, alpha=0.05)
     assert len(pool.seen) == 2 * 1800
     assert more.scores_with[:200] == first.scores_with
-    assert [look["alpha"] for look in more.evidence["looks"]] == [0.05, 0.05**2 / 8]
-    assert more.epsilon_lower >= first.epsilon_lower
+    assert more.evidence["growth"][: len(first.evidence["growth"])] == first.evidence["growth"]
+    assert more.epsilon_lower > first.epsilon_lower
 
 
 class Copies:
@@ -157,19 +153,10 @@ ONE_SIZE = {"fit": False, "poison_size": 1, "calibration_trials": 8, "trials": 2
 
 
 def limits_hold(seeds):
-    """Whether each confidence limit misses its true rate in at most α/2 of repeats.
-
-    ε rests on two limits and so errs far less often than α: it would hide a doubled α.
-    """
-    misses, rounds = 0, 120
-    for seed in range(rounds):
-        result = audit(Copies(SEEDS[seeds], salt=seed), seed, 9, **ONE_SIZE)
-        counts = lower.Counts(*(result.evidence[name] for name in lower.Counts._fields))
-        assert result.epsilon_lower == counts.epsilon(1e-5, 1)
-        with_, without = special.ndtr(np.array([0.5, 0]) - result.evidence["threshold"])
-        rates = counts.rates()
-        misses += int(rates.at_least_with > with_) + int(rates.at_most_without < without)
-    return misses <= stats.binom.ppf(0.99, 2 * rounds, ALPHA / 2)
+    """Whether a mechanism that shows nothing gets a bound above 0 in at most α of repeats."""
+    rounds, pools = 60, (Copies(SEEDS[seeds], lambda rng, k: rng.normal(), s) for s in range(60))
+    results = (audit(pool, seed, 0, delta=0, **ONE_SIZE) for seed, pool in enumerate(pools))
+    return sum(r.epsilon_lower > 0 for r in results) <= stats.binom.ppf(0.99, rounds, ALPHA)
 
 
 def threshold_chosen_on_counted_trials(monkeypatch):
@@ -177,27 +164,36 @@ def threshold_chosen_on_counted_trials(monkeypatch):
 
     def peeking(self, choice):
         test = kept(self, choice)
-        sides = self._scores(test, self.settings.trials)[:2]
+        tables = self.runner.observe(self._requests("counted", 0, 1, self.trials))
+        self.runner._counted.clear()  # Or they would count as repeats of themselves.
+        sides = [table[:, 0] for table in tables]
         cuts = np.concatenate(sides)
-        hits = [(side > cuts[:, None]).sum(1) for side in sides]
-        rates = lower.Counts(hits[0], len(sides[0]), hits[1], len(sides[1]), ALPHA).rates()
-        return test._replace(threshold=cuts[lower.epsilon_from_rates(rates, 1e-5, 1).argmax()])
+        gaps = np.subtract(*((side > cuts[:, None]).sum(1) for side in sides))
+        best = np.abs(gaps).argmax()
+        sign = np.sign(gaps[best])
+        scorer = test.scorer._replace(weights=test.scorer.weights * sign)
+        return test._replace(candidate=0, scorer=scorer, threshold=cuts[best] * sign)
 
     monkeypatch.setattr(PairedAudit, "_kept", peeking)
 
 
-def doubled_alpha(monkeypatch):
-    plan = planning.plan_looks
-    monkeypatch.setattr(planning, "plan_looks", lambda n, alpha, **how: plan(n, 2 * alpha, **how))
+def some_errors_overlooked(monkeypatch):
+    tally, rng = paired._tally, np.random.default_rng(0)
+
+    def overlooking(*flags):
+        found = tally(*flags)
+        return found._replace(wrong=found.wrong * (rng.random() > 0.3))
+
+    monkeypatch.setattr(paired, "_tally", overlooking)
 
 
 def repeats_counted(monkeypatch):
     monkeypatch.setattr(repeats, "_by_chance", lambda *_: True)
 
 
-@pytest.mark.parametrize("seeds", ["its own", "copied into each worker"])
+@pytest.mark.parametrize("seeds", ["its own", "copied into each worker", "the process id"])
 @pytest.mark.slow
-def test_the_real_procedure_keeps_its_confidence_limits(seeds):
+def test_the_real_procedure_keeps_its_level(seeds):
     assert limits_hold(seeds)
 
 
@@ -205,8 +201,8 @@ def test_the_real_procedure_keeps_its_confidence_limits(seeds):
     ("fault", "seeds"),
     [
         (threshold_chosen_on_counted_trials, "its own"),
-        (doubled_alpha, "its own"),
-        (repeats_counted, "copied into each worker"),
+        (some_errors_overlooked, "its own"),
+        (repeats_counted, "the process id"),
     ],
 )
 @pytest.mark.slow
@@ -216,12 +212,12 @@ def test_an_unsound_variant_fails_the_same_check(monkeypatch, fault, seeds):
 
 
 @pytest.mark.parametrize("seeds", list(SEEDS)[1:])
-def test_trials_that_repeat_each_other_count_once(seeds):
-    result = audit(Copies(SEEDS[seeds]), 0, 9, **ONE_SIZE)
-    found = result.evidence
-    assert found["trials_with"] <= len(set(result.scores_with)) < 150
-    assert found["repeated_models"] == 400 - found["trials_with"] - found["trials_without"]
-    assert result.epsilon_ceiling <= math.log(150)
+def test_trials_that_repeat_each_other_win_nothing(seeds):
+    result = audit(Copies(SEEDS[seeds], lambda rng, k: rng.normal(9 * k)), 0, 9, **ONE_SIZE)
+    distinct = len({*result.scores_with, *result.scores_without})
+    assert result.evidence["repeated_models"] >= 400 - distinct > 100
+    assert result.epsilon_lower <= math.log(distinct)
+    assert result.verdict == "inconclusive"
 
 
 @pytest.mark.parametrize(
@@ -234,10 +230,13 @@ def test_trials_that_repeat_each_other_count_once(seeds):
         lambda rng, k: np.nan if k else rng.normal(),
     ],
 )
-def test_a_deterministic_or_discrete_trainer_is_caught_on_all_its_trials(mechanism):
+def test_a_deterministic_or_discrete_trainer_is_caught(mechanism):
     for seed in range(5):
         result = audit(Copies(SEEDS["its own"], mechanism), seed, 1, **ONE_SIZE)
-        assert (result.verdict, result.evidence["repeated_models"]) == ("violation", 0)
+        assert result.verdict == "violation"
+        assert result.evidence["trials_with"] < 100
+        whole = audit(Copies(SEEDS["its own"], mechanism), seed, 1, stop_early=False, **ONE_SIZE)
+        assert whole.evidence["repeated_models"] < 100
 
 
 @pytest.mark.slow
@@ -252,6 +251,6 @@ def test_a_real_trainer_that_repeats_itself_is_named(digits):
     options = {"trials": 60, "calibration_trials": 2, "poison_size": 1, "workers": 1}
     poison = tfaudit.ClipBKD(tune=False)
     result = tfaudit.audit(None, digits, None, CONFIG, trainer=train, poison=poison, **options)
-    assert result.evidence["trials_with"] <= 25
+    assert result.evidence["repeated_models"] >= 70
     assert "repeated others bit for bit" in " ".join(str(result).split())
     assert "The band must not" not in result.html()

@@ -79,19 +79,27 @@ def scrutinise(
     if accused or math.isinf(threat.claim):
         return found
 
+    def caught(expected: Callable[[float], float]) -> float | None:
+        signals = ((share, expected(share)) for share in _NOISE_SHARES.tolist())
+        return next((s for s, size in signals if size and wagers.would_catch(simulate(size))), None)
+
     rest = rest_beside(signal.surely, ideal) if wagers.curve else _LEAST_REST
-    faint = 0.0
-    if wagers.curve and rest > _DOUBTFUL_REST and stop.reason != INTERRUPTED:
-        faint = _control_signal(threat, control)
-    for share in _NOISE_SHARES:
-        expected = signal_with(share, signal.surely, rest)
-        if faint > signal.surely:  # 1/signal² is linear in the noise's variance.
-            along = max(share**2 - CONTROL_NOISE**2, 0) / (1 - CONTROL_NOISE**2)
-            variance = (1 - along) / faint**2 + along / max(signal.surely, 1e-3) ** 2
-            expected = max(expected, variance**-0.5)
-        if expected and wagers.would_catch(simulate(expected)):
-            return dataclasses.replace(found, noise_caught=float(share))
-    return found
+    shares = [caught(lambda share: signal_with(share, signal.surely, rest))]
+    # A signal far from the ideal may be hidden by the rest, or only faint. Controls tell which.
+    in_doubt = rest > _DOUBTFUL_REST or shares == [None]
+    if wagers.curve and in_doubt and stop.reason != INTERRUPTED:
+        control_signal = _control_signal(threat, control)
+        shares.append(caught(lambda share: _between(share, signal.surely, control_signal)))
+    most = max((share for share in shares if share is not None), default=None)
+    return dataclasses.replace(found, noise_caught=most)
+
+
+def _between(share: float, signal: float, control_signal: float) -> float:
+    """The signal with this share of the noise: 1/signal² is linear in the noise's variance."""
+    if control_signal <= signal:
+        return 0.0
+    along = max(share**2 - CONTROL_NOISE**2, 0) / (1 - CONTROL_NOISE**2)
+    return float(((1 - along) / control_signal**2 + along / max(signal, 1e-3) ** 2) ** -0.5)
 
 
 def _control_signal(threat: ThreatModel, control: Callable[[DPConfig], Signal]) -> float:

@@ -17,6 +17,7 @@ from tfaudit.trials.runner import Request, TrialRunner
 from tfaudit.trials.store import Trial
 
 _UNLIKELY = 1e-4  # To take chance for shared randomness costs strength, never soundness.
+_FEWEST_TO_TELL = 32
 
 
 class Repeats:
@@ -71,6 +72,8 @@ def _by_chance(sides: list[list[Hashable]], earlier: Collection[Hashable], worke
     counts = [collections.Counter(side) for side in sides]
     if all(len(count) == 1 for count in counts) and any(side[0] in earlier for side in sides):
         return True
+    if len(sides[0]) < _FEWEST_TO_TELL:
+        return False
     pairs = sum(len(side) - 1 for side in sides)
     equal = sum(a == b for side in sides for a, b in itertools.pairwise(side))
     if not equal or max(max(count.values()) for count in counts) <= workers:

@@ -85,9 +85,14 @@ class CanaryPool(Attack):
         if view.model is not None:
             weights = sum(math.prod(v.shape) for v in view.model.trainable_variables)
             dimensions = min(dimensions, weights)
+        # Members must not drown what the claim allows, which is more than they show if it gets
+        # no credit for sampling.
+        rate, noise, repeats = config.sampler.spend(config, config.steps)
+        noise = max(noise, 1e-9)
+        allowed = rate * math.sqrt(repeats) / noise
         # Where no direction is quiet, the batches add to the noise.
-        variance = config.noise_multiplier**2 + config.batch_size * spectrum.loudness / labels / 2
-        signal = config.sampling_rate * math.sqrt(config.steps / (variance or 1e-18))
+        batches = math.sqrt(config.batch_size * spectrum.loudness / labels / 2)
+        signal = allowed * noise / math.hypot(noise, batches)
         # A faint signal is measured better in a group, though that divides the bound by its size.
         group = min(int(1 / signal / (1 if adds else 2)), _MOST_COPIES, slots // 16)
         copies = context.size or (1 if self.count else max(group, 1))
@@ -102,7 +107,7 @@ class CanaryPool(Attack):
         # Scoring must stay far cheaper than training, which takes three passes for each record.
         most = min(_MOST_VALUES // view.x[0].size, max(config.steps * config.batch_size // 8, 256))
         most = max(min(most, _MOST_OPTIMISED) if view.split else most, 8)
-        suited = _INTERFERENCE * dimensions / (copies * config.ideal_signal) ** 2
+        suited = _INTERFERENCE * dimensions / (copies * allowed) ** 2
         affordable = most * len(view.classes) // 10 if adds else most // 2
         members = self.count or max(round(min(suited, room, affordable, _MOST_MEMBERS)), 1)
         return _Size(members, copies, most, dimensions)
