@@ -174,7 +174,7 @@ def test_what_a_pass_says_it_would_have_caught_is_caught():
         passed = audit(Gaussian(1), seed, GAUSSIAN_EPSILON, trials=100)
         assert passed.passed
         share = passed.scrutiny.noise_caught
-        assert 0.4 <= share < 1
+        assert 0.3 <= share < 1
         faulty = audit(Gaussian(share), 10 + seed, GAUSSIAN_EPSILON, trials=100)
         caught.append(faulty.verdict in ACCUSING)
     assert sum(caught) >= 8

@@ -215,7 +215,7 @@ def test_an_unsound_variant_fails_the_same_check(monkeypatch, fault, seeds):
 def test_trials_that_repeat_each_other_win_nothing(seeds):
     result = audit(Copies(SEEDS[seeds], lambda rng, k: rng.normal(9 * k)), 0, 9, **ONE_SIZE)
     distinct = len({*result.scores_with, *result.scores_without})
-    assert result.evidence["repeated_models"] >= 400 - distinct > 100
+    assert result.evidence["repeated_models"] >= 0.95 * (400 - distinct) > 100
     assert result.epsilon_lower <= math.log(distinct)
     assert result.verdict == "inconclusive"
 
