@@ -10,7 +10,7 @@ from tfaudit.audits.settings import Settings
 from tfaudit.audits.threat_model import ThreatModel
 from tfaudit.tasks.classification import Classification
 from tfaudit.trials.jobs import FinishedJob, Observation, TrainingSetup
-from tfaudit.trials.runner import Progress, Recheck, TrialRunner
+from tfaudit.trials.runner import Progress, TrialRunner
 from tfaudit.trials.store import Store
 
 # Full batches: a Gaussian mechanism that shifts by half a deviation, and meets its curve exactly.
@@ -18,9 +18,11 @@ CONFIG = tfaudit.DPConfig(noise_multiplier=2.0, batch_size=1000, epochs=1, recor
 CANDIDATES = 200
 
 
-def threat_model(pool, seed, claim, store=None, config=CONFIG, recheck=Recheck.NEVER, **settings):
+def threat_model(pool, seed, claim, store=None, config=CONFIG, **settings):
     x, y = np.zeros((config.size, 1), "f4"), np.zeros(config.size, int)
-    runner = TrialRunner(pool, store or Store(None, {}), seed, Progress(), recheck)
+    runner = TrialRunner(
+        pool, store or Store(None, {}), seed, Progress(), own_trainer="trainer" in settings
+    )
     setup = TrainingSetup(x, y, Classification(2), build_model=lambda: None)
     view = AttackerView(x, y, (0, 1))
     return ThreatModel(view, setup, runner, config, Settings(**settings), True, claim)

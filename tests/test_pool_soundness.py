@@ -16,7 +16,7 @@ from tfaudit.bounds import betting, curves
 from tfaudit.mechanism import groups
 from tfaudit.mechanism.samplers.base import Spend
 from tfaudit.trials.jobs import FinishedJob
-from tfaudit.trials.runner import Recheck, TrialRunner
+from tfaudit.trials.runner import TrialRunner
 from tfaudit.trials.store import Store
 
 ALPHA, REPEATS = 0.2, 100
@@ -136,7 +136,7 @@ def test_killing_each_slow_model_and_resuming_proves_nothing(without_power, monk
         while result is None:
             pool.killed = True
             with contextlib.suppress(KeyboardInterrupt):
-                result = audit(pool, seed, 0, recheck=Recheck.ALWAYS, **options)
+                result = audit(pool, seed, 0, trainer=print, **options)
         accused.append(result.verdict == "violation")
     assert accused == [not sound] * 3
 
@@ -191,6 +191,32 @@ def test_what_a_pass_says_it_would_have_caught_is_caught():
 def test_an_audit_that_sees_nothing_is_no_pass(release):
     result = audit(Mechanism(release), 0, GAUSSIAN_EPSILON, trials=30)
     assert (result.verdict, result.passed, result.epsilon_lower) == ("inconclusive", False, 0)
+
+
+def test_a_pass_allows_for_the_models_that_were_forfeited():
+    whole, store = audit(Gaussian(1), 0, GAUSSIAN_EPSILON, trials=120), Store(None, {})
+    audit(Gaussian(1), 0, GAUSSIAN_EPSILON, trials=1, store=store)
+    store.set_note("begun pool", 60)
+    cut = audit(Gaussian(1), 0, GAUSSIAN_EPSILON, trials=120, store=store)
+    assert cut.evidence["forfeited_models"] == 59
+    assert (cut.scrutiny.noise_caught or 0) < whole.scrutiny.noise_caught / 2
+
+
+@pytest.mark.slow
+def test_a_trainer_whose_start_stands_in_for_its_noise_is_no_pass():
+    start_alone = Mechanism(lambda rng, counts: counts[:, 0] + rng.normal(0, 2, len(counts)))
+    options = {"trials": 200, "trainer": print}
+    assert audit(Gaussian(1), 0, GAUSSIAN_EPSILON, **options).passed
+    assert audit(start_alone, 0, GAUSSIAN_EPSILON, **options).verdict == "inconclusive"
+
+
+def test_an_audit_whose_models_are_mostly_nan_is_no_pass():
+    def release(rng, counts):
+        return counts[:, 0] + rng.normal(0 if rng.random() < 0.4 else np.nan, 1.5, len(counts))
+
+    result = audit(Mechanism(release), 0, 2, trials=300, claims="epsilon")
+    assert result.scrutiny.noise_caught is not None
+    assert result.verdict == "inconclusive"
 
 
 def test_a_resumed_audit_is_the_one_that_ran_through():

@@ -46,6 +46,7 @@ class Lottery:
         members: how many join on average.
         dimensions: about how many independent directions the candidates span.
         gain: a member's signal at best, as a multiple of one added record's.
+        gradient_norm: that of a typical candidate before clipping. 0 if it is not known.
     """
 
     inputs: np.ndarray
@@ -56,6 +57,7 @@ class Lottery:
     dimensions: float
     gain: float
     crowd: Crowd | None
+    gradient_norm: float = 0.0
 
     @property
     def rivals(self) -> np.ndarray:

@@ -70,10 +70,11 @@ def spectrum(view: AttackerView) -> Spectrum:
 
 def inputs(
     view: AttackerView, config: DPConfig, count: int, mirrored: bool, valid_range: ValidRange
-) -> np.ndarray:
-    """This many, then their negatives if `mirrored`, and then one that is quieter still."""
+) -> tuple[np.ndarray, float]:
+    """This many, then their negatives if `mirrored`, and then one that is quieter still. Also the
+    norm of their gradients, or 0 if that is not known."""
     rng = np.random.default_rng(0)
-    norm = _suitable_norm(view, config, spectrum(view).draw(_PROBES + 1, rng)[:-1])
+    norm, gradient_norm = _suitable_norm(view, config, spectrum(view).draw(_PROBES + 1, rng)[:-1])
 
     def make() -> np.ndarray:
         wanted = spectrum(view).draw(count + 1, rng) * np.float32(norm)
@@ -83,20 +84,25 @@ def inputs(
             return view.split.reach(wanted, view.x, valid_range)
         return _within_range(wanted, valid_range).reshape(-1, *view.x.shape[1:])
 
-    return view.remembered((count, norm, mirrored, valid_range), make)
+    as_measured = not (view.split or valid_range)
+    return view.remembered((count, norm, mirrored, valid_range), make), gradient_norm * as_measured
 
 
-def _suitable_norm(view: AttackerView, config: DPConfig, directions: np.ndarray) -> float:
+def _suitable_norm(
+    view: AttackerView, config: DPConfig, directions: np.ndarray
+) -> tuple[float, float]:
     """Long enough that the gradient is clipped all the time, and dwarfs that of the biases. Short
-    enough that the noise does not swing the outputs, and with them the gradient."""
+    enough that the noise does not swing the outputs, and with them the gradient. Returns that
+    norm, and the gradient's."""
     clip, step = config.l2_norm_clip, config.learning_rate / config.batch_size
     swing = step * clip * config.noise_multiplier * math.sqrt(config.steps)
     wanted = max(min(_GRADIENT_NORM * max(clip, 1), 0.5 / max(swing, 1e-9)), 3 * clip)
     if view.model is None:
-        return max(view.typical_norm, wanted / 2)
+        return max(view.typical_norm, wanted), 0.0
     norms = _NORMS * 2.0 ** round(math.log2(view.typical_norm))
     lengths = _gradient_norms(view, np.multiply.outer(norms, directions))
-    return float(norms[np.argmax(lengths >= min(wanted / 1.2, 0.8 * lengths.max()))])
+    first = np.argmax(lengths >= min(wanted / 1.2, 0.8 * lengths.max()))
+    return float(norms[first]), float(lengths[first])
 
 
 def _gradient_norms(view: AttackerView, rows: np.ndarray) -> np.ndarray:

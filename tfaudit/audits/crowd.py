@@ -33,4 +33,6 @@ class CrowdGuesser:
         share = config.noise_multiplier / math.sqrt(config.noise_multiplier**2 + sampling)
         signal = power.Signal.between(*self._margins).surely
         rest = power.rest_beside(signal, 2 * crowd.joining * config.ideal_signal * share)
-        return float(special.ndtr(power.signal_with(share, signal, rest) / 2))
+        # A shuffled record is used once an epoch, also where the last batch is short.
+        uses = config.epochs / (config.sampling_rate * config.steps)
+        return float(special.ndtr(uses * power.signal_with(share, signal, rest) / 2))

@@ -29,7 +29,7 @@ class Evidence(Mapping[str, object]):
         repeated_models: those left out for repeating others. None where nobody looked.
         shares_randomness: whether so many repeat that the audit is worth little.
         forfeited_models: those that count against the attack, because they were cut off and
-            trained again by code that does not repeat itself.
+            trained again.
         growth: (trials, ε) each time that the bound rose.
     """
 
@@ -105,8 +105,8 @@ class Evidence(Mapping[str, object]):
         elif self.shares_randomness:
             yield "Some trials came out the same, bit for bit, so only one model was counted."
         if self.forfeited_models:
-            yield f"{self.forfeited_models:,} models were cut off in training, and your code does"
-            yield "not repeat itself from a seed. They count as wrong guesses."
+            yield f"{self.forfeited_models:,} models were cut off in training. That may have"
+            yield "depended on how they were going, so they count as wrong guesses."
 
     def difference(self, poison_sizes: Sequence[int]) -> str:
         """What one data set has, in audits with these sizes."""

@@ -157,7 +157,7 @@ class PairedAudit:
         threat, runner, stop = self.threat, self.runner, Stop(self.threat.deadline_for_trials)
         wagers = Wagers(_strategy(choice), threat, threat.config, stop)
         earlier = (trial for trials in runner.trials_so_far().values() for trial in trials)
-        watch, repeated, forfeited = repeats.Repeats(2, earlier, runner.workers), 0, 0
+        watch, repeated = repeats.Repeats(2, earlier, runner.workers), 0
         cuts = np.where(_ON_EPSILON, choice.threshold, choice.curve_threshold)
         requests = self._requests("counted", choice.candidate, choice.size, self.trials)
         scores: list[np.ndarray] = []
@@ -168,7 +168,7 @@ class PairedAudit:
                     rows, copies = np.array([t.numbers for t in trials]), watch.count_in(trials)
                     scores.append(choice.scorer(rows[:, :-1]))
                     accuracy += rows[:, -1].mean()
-                    repeated, forfeited = repeated + copies, forfeited + 2 * lost
+                    repeated += copies
                     with_, without = scores[-1][:, None, None] > cuts
                     wagers.add(_tally(with_, without, bool(copies)), forfeited=lost)
         if not scores:
@@ -192,7 +192,7 @@ class PairedAudit:
                 broken_models=int(np.isinf(scores).sum()),
                 repeated_models=repeated,
                 shares_randomness=repeated > len(scores) / 2,
-                forfeited_models=forfeited,
+                forfeited_models=2 * wagers.forfeited,
                 growth=wagers.bound.growth,
                 looks=[],
                 poison=self.candidates[choice.candidate].about,

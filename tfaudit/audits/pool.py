@@ -69,7 +69,7 @@ class PoolAudit:
 
     def run(self, trials: int, clean_accuracy: float, shares_randomness: bool) -> AuditResult:
         # Trials that share their randomness are worth one.
-        read, forfeited = self._play(1 if shares_randomness else trials)
+        read = self._play(1 if shares_randomness else trials)
         bound, ceiling, lottery = self._wagers.bound, self._wagers.ceiling, self._lottery
         right, wrong = (int(side[:, bound.best_rule].sum()) for side in (read.right, read.wrong))
         scores_with, scores_without = read.samples
@@ -91,7 +91,7 @@ class PoolAudit:
                 clean_accuracy=clean_accuracy,
                 at_ceiling=bound.epsilon >= ceiling > 0,
                 broken_models=int(np.isnan(read.members).sum()),
-                forfeited_models=forfeited,
+                forfeited_models=self._wagers.forfeited,
                 shares_randomness=shares_randomness,
             ),
             scrutiny=self._scrutiny(read),
@@ -101,20 +101,20 @@ class PoolAudit:
             accuracy=float(read.accuracy.mean()),
         )
 
-    def _play(self, trials: int) -> tuple[Readings, int]:
-        """Bets on each model in turn. Returns those that count, and how many were forfeited."""
+    def _play(self, trials: int) -> Readings:
+        """Bets on each model in turn. Returns those that count."""
         rows: list[np.ndarray] = []
-        request, forfeited = self._request("pool", self._threat.config, trials), 0
+        request = self._request("pool", self._threat.config, trials)
         with self._stop.on_interrupt(lambda: bool(rows)):
             for (trial,), lost in self._runner.rounds([request], self._stop):
                 if self._stop.reason != REFUTED:
                     rows.append(trial.numbers)
-                    read, forfeited = Readings.of(trial.numbers[None]), forfeited + lost
+                    read = Readings.of(trial.numbers[None])
                     guessed = self._crowd.guess(read.margin[0], int(read.side[0]))
                     self._wagers.add(read.tally, guessed, lost)
         if not rows:
             raise self._threat.out_of_time()
-        return Readings.of(np.array(rows)), forfeited
+        return Readings.of(np.array(rows))
 
     def _request(self, name: str, config: DPConfig, trials: int) -> Request:
         threat, lottery, store = self._threat, self._lottery, self._runner.store
@@ -152,10 +152,10 @@ class PoolAudit:
         return Strategy(game, on_epsilon, on_curve, false_alarms, best, crowd)
 
     def _held_config(self) -> DPConfig:
-        """A trainer that takes arrays gets no blanks. If it then samples each of its fewer records
-        more often, that is our doing, and shows as so much less noise."""
+        """A trainer may drop the blanks, and one that takes arrays gets none. If it then samples
+        its fewer records more often, that is our doing, and shows as so much less noise."""
         config, lottery = self._threat.config, self._lottery
-        if self._threat.setup.build_model:
+        if not self._threat.settings.trainer:
             return config
         kept = 1 - (len(lottery.slots) - lottery.members) * lottery.copies / config.size
         return dataclasses.replace(config, noise_multiplier=config.noise_multiplier * kept)
@@ -166,6 +166,9 @@ class PoolAudit:
         found = power.scrutinise(
             wagers, self._threat, self._stop, signal, ideal, self._simulate, self._control
         )
+        # A wider clip shows only if the canaries' gradients reach well beyond it.
+        if (found.noise_caught or 0) * lottery.gradient_norm >= 1.5 * config.l2_norm_clip:
+            found = dataclasses.replace(found, wide_clip_caught=True)
         if not (wagers.sampler and lottery.crowd):
             return found
         hit_rate = self._crowd.hit_rate_if_shuffled(lottery.crowd, config)

@@ -84,14 +84,20 @@ def scrutinise(
         return next((s for s, size in signals if size and wagers.would_catch(simulate(size))), None)
 
     rest = rest_beside(signal.surely, ideal) if wagers.curve else _LEAST_REST
-    shares = [caught(lambda share: signal_with(share, signal.surely, rest))]
-    # A signal far from the ideal may be hidden by the rest, or only faint. Controls tell which.
-    in_doubt = rest > _DOUBTFUL_REST or shares == [None]
-    if wagers.curve and in_doubt and stop.reason != INTERRUPTED:
-        control_signal = _control_signal(threat, control)
-        shares.append(caught(lambda share: _between(share, signal.surely, control_signal)))
-    most = max((share for share in shares if share is not None), default=None)
-    return dataclasses.replace(found, noise_caught=most)
+    share = caught(lambda share: signal_with(share, signal.surely, rest))
+    # That takes the stated noise to be there, which only the engine's is sure to be. And a signal
+    # far from the ideal may be hidden by the rest, or only faint. Controls tell.
+    trainer, knows_start = (
+        threat.settings.trainer,
+        threat.setup.build_model and threat.plain_start.known,
+    )
+    if wagers.curve and (trainer or rest > _DOUBTFUL_REST or share is None):
+        controls = None if stop.reason == INTERRUPTED else _control_signal(threat, control)
+        measured = caught(lambda share: _between(share, signal.surely, controls or 0))
+        if trainer and not (controls is None and knows_start):
+            share = None
+        share = max((each for each in (share, measured) if each is not None), default=None)
+    return dataclasses.replace(found, noise_caught=share)
 
 
 def _between(share: float, signal: float, control_signal: float) -> float:
@@ -102,17 +108,17 @@ def _between(share: float, signal: float, control_signal: float) -> float:
     return float(((1 - along) / control_signal**2 + along / max(signal, 1e-3) ** 2) ** -0.5)
 
 
-def _control_signal(threat: ThreatModel, control: Callable[[DPConfig], Signal]) -> float:
+def _control_signal(threat: ThreatModel, control: Callable[[DPConfig], Signal]) -> float | None:
     noise = threat.config.noise_multiplier * CONTROL_NOISE
     try:
         return control(dataclasses.replace(threat.config, noise_multiplier=noise)).surely
     except OutOfTimeError:
-        return 0.0
+        return None
     except TrainerError as error:  # Its own accountant may refuse so little noise.
         threat.runner.progress.say(
             f"A control model with noise {noise:.3g} failed, so the report may understate what "
             f"this audit would have caught. {error}"
         )
-        return 0.0
+        return None
     finally:
         threat.runner.retire_workers()

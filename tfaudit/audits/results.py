@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib.metadata
+import math
 import platform
 from collections.abc import Mapping
 from typing import TypedDict, cast
@@ -64,6 +65,7 @@ class Scrutiny:
             caught, 4 times in 5. None if not even one without noise; or if this one was.
         shuffling_caught: the same for one that shuffles. None if the sampler was not tested.
         stopped: "refuted", "out of time" or "interrupted" if it ended before its last trial.
+        wide_clip_caught: whether the same is known of a clip norm 1/`noise_caught` times too wide.
     """
 
     claim_p: float = 1.0
@@ -73,6 +75,7 @@ class Scrutiny:
     noise_caught: float | None = None
     shuffling_caught: bool | None = None
     stopped: str = ""
+    wide_clip_caught: bool = False
 
     @property
     def mechanism_p(self) -> float:
@@ -135,6 +138,13 @@ class AuditResult(verdicts.Judged):
     @property
     def verdict(self) -> str:
         return verdicts.of_audit(self)
+
+    @property
+    def is_mostly_broken(self) -> bool:
+        """Whether most models ended in NaN."""
+        return 2 * self.evidence.broken_models > (
+            self.evidence.models_counted or self.models_trained or math.inf
+        )
 
     @property
     def interrupted(self) -> bool:

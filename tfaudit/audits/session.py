@@ -145,7 +145,9 @@ class Session:
         )
         with contextlib.closing(store):
             self._pool = self._pool or self._open_pool(config, settings)
-            runner = TrialRunner(self._pool, store, settings.seed, progress, recheck)
+            runner = TrialRunner(
+                self._pool, store, settings.seed, progress, recheck, bool(settings.trainer)
+            )
             may_show = self._public or settings.include_records
             threat = ThreatModel(
                 self._view,

@@ -25,6 +25,7 @@ class Doubt(enum.Enum):
     NO_CLAIM = enum.auto()
     UNSUPPORTED_CLAIM = enum.auto()  # The accountant promises less.
     SHARED_RANDOMNESS = enum.auto()
+    MOSTLY_NAN = enum.auto()
     TOO_WEAK = enum.auto()  # Not even a trainer with no noise would have been caught.
 
 
@@ -41,6 +42,8 @@ def doubt_about(audit: AuditResult) -> Doubt | None:
         return Doubt.UNSUPPORTED_CLAIM
     if audit.evidence.shares_randomness:
         return Doubt.SHARED_RANDOMNESS
+    if audit.is_mostly_broken:
+        return Doubt.MOSTLY_NAN
     return Doubt.TOO_WEAK if audit.scrutiny.noise_caught is None else None
 
 

@@ -48,11 +48,12 @@ class Wager(NamedTuple):
     def p_value(self) -> float:
         return min(self.bet.p_value / self.share, 1)
 
-    def would_win(self, sample: Tally, rounds: int, alpha: float) -> bool:
-        """Whether rounds like these would, 9 times in 10, by one rule and stake alone."""
+    def would_win(self, sample: Tally, rounds: int, forfeited: int, alpha: float) -> bool:
+        """Whether so many rounds like these would, 9 times in 10, by one rule and stake alone."""
         factors = self.bet.game.log_factors(sample, self.bet.terms)
         gains = rounds * factors.mean(0) - 1.28 * math.sqrt(rounds) * factors.std(0)
-        return bool((gains + self.bet.log_shares).max() >= -math.log(alpha * self.share))
+        gains += forfeited * np.log1p(-self.bet.game.stakes) + self.bet.log_shares
+        return bool(gains.max() >= -math.log(alpha * self.share))
 
 
 class Wagers:
@@ -78,7 +79,8 @@ class Wagers:
         self.bound = RisingBound(game, self._shares, self.alpha, settings.delta)
         terms = game.under(min(threat.claim, 600), settings.delta)
         self.claim = Wager(Bet(game, terms, self._shares), share)
-        self.rounds = 0
+        self.rounds = self.forfeited = 0
+        self._could_win = self._crowd_guesses = 0
 
     def _over_stakes(self, shares: np.ndarray) -> np.ndarray:
         return np.outer(shares, np.ones(len(self.strategy.game.stakes)))
@@ -103,6 +105,9 @@ class Wagers:
         if forfeited:
             tally, crowd_right = self.strategy.game.forfeit(), False
         self.rounds += 1
+        self.forfeited += forfeited
+        self._could_win += not (forfeited or tally.repeated)
+        self._crowd_guesses += not (forfeited or crowd_right is None)
         self.bound.add(tally)
         for wager in filter(None, (self.claim, self.curve)):
             wager.bet.add(tally)
@@ -134,10 +139,14 @@ class Wagers:
     def would_catch(self, sample: Tally) -> bool:
         """Whether this audit would refute a trainer whose rounds go like these."""
         alpha = self._threat.settings.alpha
-        return any(w.would_win(sample, self.rounds, alpha) for w in (self.claim, self.curve) if w)
+        wagers = filter(None, (self.claim, self.curve))
+        return any(w.would_win(sample, self._could_win, self.forfeited, alpha) for w in wagers)
 
     def would_catch_sampler(self, hit_rate: float) -> bool:
         """The same for one whose crowd gives its coin away this often."""
         right = (np.linspace(0, 1, 400) < hit_rate)[:, None]
         sample, alpha = Tally(right * 1.0, ~right * 1.0), self._threat.settings.alpha
-        return bool(self.sampler and self.sampler.would_win(sample, self.rounds, alpha))
+        return bool(
+            self.sampler
+            and self.sampler.would_win(sample, self._crowd_guesses, self.forfeited, alpha)
+        )

@@ -25,6 +25,7 @@ _DOUBTS = {
     Doubt.SHARED_RANDOMNESS: (
         "The models share their randomness, so many of them tell no more than one."
     ),
+    Doubt.MOSTLY_NAN: "Most models ended in NaN, and those all look alike.",
     Doubt.TOO_WEAK: "This audit would not have caught even a trainer that adds no noise.",
 }
 _STOPS = {
@@ -84,7 +85,8 @@ def _would_catch(audit: AuditResult, scrutiny: Scrutiny, share: float) -> Iterat
     if not share:
         yield "Only a trainer that adds no noise at all."
     elif audit.claims_mechanism:
-        yield f"Noise {1 - share:.0%} too small, or more. Likewise a clip norm or a sampling rate"
+        yield f"Noise {1 - share:.0%} too small, or more. Likewise"
+        yield "a clip norm or a sampling rate" if scrutiny.wide_clip_caught else "a sampling rate"
         yield f"{number(1 / share, math.ceil)} times too large."
     else:
         yield f"A leak {number(1 / share, math.ceil)} times as strong as this trainer's, or more."
@@ -143,9 +145,8 @@ def _to_settle(doubt: Doubt, audit: AuditResult) -> Iterator[str]:
     elif doubt is Doubt.SHARED_RANDOMNESS:
         yield "Draw the trainer's noise and batches from config.seed, or from the system, and never"
         yield "from the clock or a seed that trials share."
-    elif 2 * audit.evidence.broken_models > (audit.evidence.models_counted or audit.models_trained):
-        yield "Most models ended in NaN, and those all look alike. Make the training converge, for"
-        yield "example with a lower learning rate, and audit again."
+    elif doubt is Doubt.MOSTLY_NAN:
+        yield "Make the training converge, for example with a lower learning rate, and audit again."
     else:
         yield from _to_strengthen(audit)
 
@@ -161,5 +162,9 @@ def _to_strengthen(audit: AuditResult) -> Iterator[str]:
         yield 'Let every model start from the same weights, with init="fixed".'
     if audit.settings.get("trainer") and not audit.settings["model"]:
         yield "If the trainer starts from random weights, give it a fixed start."
+    if audit.settings.get("trainer") and audit.claims_mechanism:
+        yield 'If its noise does not follow config.noise_multiplier, use claims="epsilon".'
+    if audit.settings.get("trainer") and audit.settings["model"]:
+        yield "python -m tfaudit.check reads the trainer's noise and clipping directly."
     if not training.held_to_dpsgd(audit):
         yield 'If the trainer is the config\'s DP-SGD, claims="mechanism" is a sharper test.'

@@ -17,6 +17,7 @@ from tfaudit.trials.stopping import INTERRUPTED, Stop
 from tfaudit.trials.store import Store, Trial
 
 _JOB_SECONDS = 0.5  # Long enough to hide the overhead, short enough to lose little to a crash.
+_TRAINER_JOB_SECONDS = 0.05  # Its trials are forfeited in a crash, so few may be under way.
 _LARGEST_JOB = 256
 
 
@@ -55,8 +56,8 @@ class Round(NamedTuple):
     """The trials of one number, one for each request.
 
     Attributes:
-        forfeited: whether one had to be begun again, by code that does not repeat itself. How the
-            first attempt was going may be why it was cut off, so the second proves nothing.
+        forfeited: whether a user's trainer had to begin one again. How the first attempt was going
+            may be why it was cut off, and no check can prove that the second goes the same way.
     """
 
     trials: list[Trial]
@@ -85,11 +86,12 @@ class TrialRunner:
         seed: int,
         progress: Progress,
         recheck: Recheck = Recheck.NEVER,
+        own_trainer: bool = False,
     ) -> None:
         self.store, self.progress = store, progress
         self.models_reused = 0
         self._pool, self._seed, self._recheck = pool, seed, recheck
-        self._runs_users_code, self._repeats_itself = recheck is not Recheck.NEVER, True
+        self._own_trainer = own_trainer
         self._counted: collections.Counter[str] = collections.Counter()
         self._unchecked: list[tuple[Request, int, np.ndarray]] = []
         self._trial_seconds = math.inf
@@ -104,8 +106,8 @@ class TrialRunner:
         return self._pool.size
 
     def retire_workers(self) -> None:
-        """Users' code may keep what it compiled for a config that no later trial has."""
-        if self._runs_users_code:
+        """A trainer may keep what it compiled for a config that no later trial has."""
+        if self._own_trainer:
             self._pool.close()
 
     def trials_so_far(self) -> dict[str, list[Trial]]:
@@ -188,7 +190,7 @@ class TrialRunner:
     def _forfeited(self, missing: dict[str, list[int]]) -> set[int]:
         forfeited = set()
         for name, numbers in missing.items():
-            begun = 0 if self._repeats_itself else self.store.note(f"begun {name}", 0)
+            begun = self.store.note(f"begun {name}", 0)
             earlier = self.store.note(f"forfeited {name}", [])
             if cut_off := [number for number in numbers[:begun] if number < begun]:
                 self.store.set_note(f"forfeited {name}", earlier + cut_off)
@@ -203,7 +205,8 @@ class TrialRunner:
         while any(left.values()) and not stop.is_due():
             name = max(left, key=lambda arm: len(left[arm]))
             size = min(
-                _JOB_SECONDS / max(self._trial_seconds, 1e-6),
+                (_TRAINER_JOB_SECONDS if self._own_trainer else _JOB_SECONDS)
+                / max(self._trial_seconds, 1e-6),
                 sum(map(len, left.values())) / self._pool.size,
                 len(left[name]),
                 self.models_used / 4,  # Little is trained in vain if the audit stops early.
@@ -211,7 +214,7 @@ class TrialRunner:
             )
             size = 2 ** int(math.log2(max(size, 1)))  # A GPU stacks models in powers of two.
             trials = [left[name].popleft() for _ in range(size)]
-            if self._runs_users_code and trials[-1] >= self.store.note(f"begun {name}", 0):
+            if self._own_trainer and trials[-1] >= self.store.note(f"begun {name}", 0):
                 self.store.set_note(f"begun {name}", trials[-1] + 1)
             yield self._job(requests[name], trials)
         if stop.reason == INTERRUPTED:
@@ -242,7 +245,7 @@ class TrialRunner:
                 "now gives another result from the same seed. --noreuse (reuse=False) sets them "
                 "aside and starts anew."
             )
-        self._recheck, self._repeats_itself = Recheck.NEVER, False
+        self._recheck = Recheck.NEVER
         self.progress.say(
             "Your code's randomness does not follow the seed, so it could not be checked against "
             "those trials. If it has changed since, start anew with --noreuse (reuse=False)."

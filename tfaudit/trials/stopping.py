@@ -3,6 +3,7 @@ long one takes has no say in whether it counts."""
 
 import contextlib
 import dataclasses
+import itertools
 import math
 import signal
 import threading
@@ -28,10 +29,12 @@ class Stop:
     def on_interrupt(self, is_worth_waiting: Callable[[], bool]) -> Iterator[None]:
         """A first Ctrl-C becomes the reason. A second one interrupts as usual."""
 
+        presses = itertools.count()
+
         def handle(*_: object) -> None:
-            if self.reason == INTERRUPTED or not is_worth_waiting():
+            if next(presses) or not is_worth_waiting():
                 raise KeyboardInterrupt
-            self.reason = INTERRUPTED
+            self.reason = self.reason or INTERRUPTED
 
         ours = [
             number

@@ -74,9 +74,9 @@ class CanaryPool(Attack):
             others = (labels + rng.integers(1, classes, size=count)) % classes
             twins = firsts + labels, firsts + (count * classes + labels if mirrored else others)
             candidates = np.stack(twins, 1).ravel()
-        inputs = quiet.inputs(view, context.config, count, mirrored, self.valid_range)
+        inputs, length = quiet.inputs(view, context.config, count, mirrored, self.valid_range)
         slots = slots[: room * copies].reshape(room, copies)
-        return kind(inputs, classes, candidates, slots, members, dimensions, gain, crowd)
+        return kind(inputs, classes, candidates, slots, members, dimensions, gain, crowd, length)
 
     def _size(self, view: AttackerView, context: AttackContext, slots: int) -> _Size:
         config, spectrum, adds = context.config, quiet.spectrum(view), context.neighbours.blanks
