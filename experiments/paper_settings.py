@@ -53,6 +53,7 @@ def audit_cell(flags, name, build_model, data, run, poison, **settings):
         poison=poison,
         trials=flags.trials,
         calibration_trials=flags.calibration_trials,
+        stop_early=False,
         alpha=0.01,
         access="outputs",
         neighbours=flags.neighbours,

@@ -21,12 +21,18 @@ def main():
     def audit(name, level, **settings):
         folder = flags.output_dir / f"{name}-seed{flags.seed}"
         run = paper.config("fashion_mnist", level)
-        return tfaudit.audit(
-            build, data.x, data.y, run, alpha=0.01, seed=flags.seed, output_dir=folder, **settings
-        )
+        settings |= {"alpha": 0.01, "stop_early": False, "seed": flags.seed, "output_dir": folder}
+        return tfaudit.audit(build, data.x, data.y, run, **settings)
 
     if flags.start == "known":
-        known = audit("known-start", 4, init="known", neighbours="replace", trials=500)
+        known = audit(
+            "known-start",
+            4,
+            poison=tfaudit.ClipBKD(),
+            init="known",
+            neighbours="replace",
+            trials=500,
+        )
         paper.show("ε_th=4, known Glorot start, replace", known, 0.20)
         return
     for level in flags.levels:

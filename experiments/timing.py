@@ -30,6 +30,7 @@ def command(module, status=0, **flags):
     line += [f"--{name}" if value is True else f"--{name}={value}" for name, value in flags.items()]
     done = subprocess.run(line, capture_output=True, text=True, check=False)
     assert done.returncode == status, done.stderr
+    assert status != 1 or "Inconclusive" in done.stdout, done.stderr
 
 
 def write_table(path, **columns):
@@ -56,7 +57,7 @@ def time_data(folder, records, rows):
     )
     timed("  its report", result.save, folder / "python")
 
-    few = {"epochs": 1, **FEW_TRIALS}
+    few = {"epochs": 1, "status": 1, **FEW_TRIALS}  # So few trials are inconclusive.
     images = {"dataset": "cifar10", "train_size": records, "output_dir": folder / "images"}
     timed(
         "python -m tfaudit.run, .csv",

@@ -20,7 +20,8 @@ from tfaudit.mechanism.neighbours import NEIGHBOURS
 from tfaudit.report import repeat
 from tfaudit.trials.digests import fingerprint
 from tfaudit.trials.identity import plain
-from tfaudit.trials.runner import Progress
+from tfaudit.trials.jobs import Observation
+from tfaudit.trials.runner import Progress, TrialRunner
 from tfaudit.trials.store import Store
 
 X = np.random.default_rng(0).random((60, 24)).astype("float32")
@@ -28,7 +29,7 @@ Y, SIZE, RANGE = np.arange(60) % 3, 3, (0.0, 1.0)
 CONFIG = tfaudit.DPConfig(batch_size=20, epochs=1, records=60)
 REFUSED = {
     *(("membership", "flip", init) for init in STARTS),
-    *itertools.product(("membership", "canaries"), NEIGHBOURS, ["crafted"]),
+    *itertools.product(("membership", "canaries", "pool"), NEIGHBOURS, ["crafted"]),
 }
 OUTSIDE = """
 import dataclasses
@@ -54,21 +55,39 @@ class Corner(tfaudit.Attack):
 
 
 class AskedError(Exception):
-    """Carries the first arms that an audit asks for."""
+    """Carries the first arms that an audit would draw evidence from."""
 
 
-class NoTraining:
+class NoTraining(TrialRunner):
     """Stands in for the trial runner."""
 
-    progress, models_used = Progress(), 0
+    workers = 1
 
-    def __init__(self, store):
-        self.store = store
+    def __init__(self, store, seed):
+        super().__init__(None, store, seed, Progress())
+        self.candidates = None
+
+    def send_candidates(self, inputs):
+        self.candidates = inputs
 
     def observe(self, requests, *_):
-        if requests[0].arm.name != "pilot":
+        arm, trials, reduce = requests[0][:3]
+        if arm.name not in ("pilot", "clean"):
             raise AskedError([request.arm for request in requests])
-        return [np.tile([0.0, -1.0, 1.0], (1, len(requests[0].arm.query.queries)))]
+        inputs = self.candidates if arm.query.candidates else arm.query.queries
+        seen = Observation(np.tile([0.0, -1.0, 1.0], (len(inputs), 1)), 1.0)
+        return [np.stack([reduce(seen)] * trials)]
+
+    def rounds(self, requests, _):
+        """Each of a pool's first trials, as an arm of its own."""
+        [request] = requests
+        changes = (dealt(request.arm.change, self.candidates, request.deal(n)) for n in range(6))
+        raise AskedError([dataclasses.replace(request.arm, change=change) for change in changes])
+
+
+def dealt(background, inputs, deal):
+    joining = tfaudit.Change(deal.slots, inputs[deal.rows], deal.y)
+    return background[~np.isin(background.slots, deal.slots)] + joining
 
 
 @pytest.fixture(scope="module")
@@ -79,14 +98,20 @@ def prepared():
 @pytest.fixture
 def threat(prepared):
     with contextlib.closing(Store(None, {})) as store:
-        yield lambda **settings: ThreatModel(
-            *prepared, NoTraining(store), CONFIG, Settings(poison_size=SIZE, **settings), True
-        )
+
+        def make(**given):
+            settings = Settings(poison_size=SIZE, **given)
+            runner = NoTraining(store, settings.seed)
+            send = runner.send_candidates
+            return ThreatModel(*prepared, runner, CONFIG, settings, True, send_candidates=send)
+
+        yield make
 
 
 def arms_of(attack, threat):
     with pytest.raises(AskedError) as asked:
-        design_of(attack).run(attack, threat, 1.0, 0.0)
+        design_of(attack).checked(attack, threat.settings, len(X))
+        design_of(attack).run(attack, threat)
     return asked.value.args[0]
 
 
@@ -116,7 +141,38 @@ def a_coin_decides_one_record(attack, threat, arms):
         assert differing(first, second) + np.sum(pushes != other_pushes) == 1
 
 
-NEIGHBOURING = {"paired": paired_sides_differ_in_k_records, "one run": a_coin_decides_one_record}
+def a_coin_decides_the_copies_of_one_candidate(attack, threat, arms):
+    """A data set is the same background, but for one row of slots for each member."""
+    lottery = attack.plan(threat.view, threat.context(arms[0].start))
+    draws = [lottery.draw(threat.runner.rng("pool", trial)) for trial in range(len(arms))]
+    assert len({tuple(draw.members) for draw in draws}) > 1
+    crowd = lottery.crowd.slots if lottery.crowd else []
+    background = data_set(lottery.background())
+    for arm, draw in zip(arms, draws, strict=True):
+        rows, expected = data_set(arm.change), background.copy()
+        expected[crowd] = rows[crowd]
+        places = draw.deal.slots[: SIZE * len(draw.members)].reshape(-1, SIZE)
+        for member, slots in zip(draw.members, places, strict=True):
+            row, label = divmod(lottery.candidates[member], lottery.classes)
+            assert slots.tolist() in lottery.slots.tolist()
+            expected[slots] = [*lottery.inputs[row], label, 0]
+        np.testing.assert_array_equal(rows, expected)
+        assert len(set(draw.members)) == len(draw.members)
+        if not threat.settings.neighbours.blanks:  # Every row of slots holds one of its twins.
+            assert (draw.members // 2).tolist() == list(range(len(lottery.slots)))
+    if threat.settings.neighbours.blanks:
+        assert background[lottery.slots, -1].all()
+    if threat.settings.neighbours.flips:
+        inputs, labels = np.divmod(lottery.candidates.reshape(-1, 2).T, lottery.classes)
+        assert (inputs[0] == inputs[1]).all()
+        assert (labels[0] != labels[1]).all()
+
+
+NEIGHBOURING = {
+    "pool": a_coin_decides_the_copies_of_one_candidate,
+    "paired": paired_sides_differ_in_k_records,
+    "one run": a_coin_decides_one_record,
+}
 
 
 @pytest.mark.parametrize("init", STARTS)

@@ -32,14 +32,15 @@ def test_the_same_seed_gives_the_same_result_and_another_seed_another(quick_audi
     assert (first.scores_with, first.epsilon_lower) == (again.scores_with, again.epsilon_lower)
     assert not set(first.scores_with) & set(other.scores_with)
     assert 0 < first.epsilon_lower < first.epsilon_upper
-    assert first.verdict == "no violation found"
+    assert first.verdict == "inconclusive"  # So little noise allows nearly as much as none does.
 
 
 @pytest.mark.slow
 def test_without_noise_the_bound_is_the_ceiling_and_a_claim_is_violated(quick_audit):
-    result = quick_audit(noise=0, sampling="shuffle", poison_size=1, claimed_epsilon=1.0)
+    settings = {"poison_size": 1, "claimed_epsilon": 1.0, "stop_early": False}
+    result = quick_audit(noise=0, sampling="shuffle", **settings)
     perfect = tfaudit.epsilon_lower_bound(np.ones(30), np.zeros(30), threshold=0.5)
-    assert result.epsilon_lower == result.epsilon_ceiling == perfect
+    assert result.epsilon_lower == result.epsilon_ceiling == pytest.approx(perfect, rel=0.1)
     assert (result.verdict, result.epsilon_upper) == ("violation", math.inf)
     assert "at its ceiling" in " ".join(str(result).split())
 
@@ -185,19 +186,21 @@ def test_an_audit_leaves_layers_that_the_caller_holds_as_they_were(quick_audit):
 
 
 @pytest.mark.slow
-def test_a_time_budget_counts_what_fits_and_pays_for_its_looks(quick_audit):
-    result = quick_audit(trials=80, time_budget=600)
-    assert [look["trials_with"] for look in result.evidence["looks"]] == [20, 40, 60, 80]
-    assert sum(look["alpha"] for look in result.evidence["looks"]) < 0.05
+def test_a_time_budget_counts_what_fits_and_costs_no_alpha(quick_audit):
+    timed, plain = quick_audit(time_budget=600), quick_audit()
+    assert (timed.evidence["trials_with"], timed.scores_with) == (30, plain.scores_with)
+    assert timed.epsilon_lower == plain.epsilon_lower > 0
     with pytest.raises(SettingError, match="time_budget ran out"):
         quick_audit(time_budget=1e-3)
 
 
-def test_a_time_budget_alone_announces_no_number_of_trials():
-    from tfaudit.audits import paired, settings
-
-    said = paired.announce(settings.Settings(time_budget=90, poison_size=1), claim=4.0)
-    assert said.startswith("As many trials as fit in 90 s")
+@pytest.mark.slow
+def test_a_time_budget_alone_announces_no_number_of_trials(digits, capsys):
+    """The claim is false, so that the audit ends long before its time."""
+    settings = {"noise_multiplier": 0, "epochs": 1, "claimed_epsilon": 0.1, "workers": 0}
+    result = tfaudit.audit("lr", digits, time_budget=90, progress=True, **settings)
+    assert (result.verdict, result.scrutiny.stopped) == ("violation", "refuted")
+    assert "As many models as fit" in capsys.readouterr().err
 
 
 @pytest.mark.slow

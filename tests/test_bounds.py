@@ -1,6 +1,5 @@
 """The bounds against known values, and against mechanisms whose exact ε is known."""
 
-import itertools
 import math
 
 import dp_accounting
@@ -9,7 +8,7 @@ import pytest
 from scipy import special, stats
 
 import tfaudit
-from tfaudit.bounds import curves, looks, lower, one_run
+from tfaudit.bounds import curves, lower, one_run
 from tfaudit.mechanism.neighbours import ADD, neighbours_named
 
 DELTA = 1e-5
@@ -146,25 +145,6 @@ def test_order_does_not_matter_and_nan_is_a_hit():
 def test_bad_arguments_are_named(bad):
     with pytest.raises(tfaudit.SettingError, match=next(iter(bad))):
         tfaudit.epsilon_lower_bound(**{"scores_with": [1], "scores_without": [0], **bad})
-
-
-@pytest.mark.parametrize("may_stop", [False, True])
-def test_all_looks_of_all_requests_stay_within_alpha(may_stop):
-    plans = [
-        looks.plan_looks(500 << r, 0.05, may_stop=may_stop, earlier_requests=r) for r in range(12)
-    ]
-    errors = [1 - (1 - look.alpha / 2) ** 2 for look in itertools.chain(*plans)]
-    assert 0.048 < sum(errors) <= 0.05
-
-
-def test_trials_to_refute_is_exact():
-    needed = looks.trials_to_refute(4.0, 0.05, DELTA)
-    assert (
-        looks.Look(needed - 1, 0.05).ceiling(DELTA, 1)
-        <= 4.0
-        < looks.Look(needed, 0.05).ceiling(DELTA, 1)
-    )
-    assert looks.trials_to_refute(40.0, 0.05, DELTA) is None
 
 
 def test_the_claimed_curve_is_the_gaussian_one_for_full_batches():

@@ -31,18 +31,14 @@ def test_with_no_flags_it_proves_a_bound_and_prints_only_its_own_words(command, 
     [folder] = (tmp_path / "tfaudit-results").iterdir()
     result = read_strictly(folder)
     assert done.returncode == 0
-    assert folder.name == "digits-03ad07f9c0"  # Another name would strand users' trials.
-    assert 0 < result["epsilon_lower"] < result["epsilon_upper"] <= 4
-    size = result["evidence"]["poison_size"]
-    assert result["epsilon_ceiling"] == pytest.approx(4.91 / size, abs=0.01)
+    assert (result["kind"], result["verdict"]) == ("pool", "no violation found")
+    assert 1.5 < result["epsilon_lower"] < result["epsilon_upper"] <= 4 < result["epsilon_ceiling"]
     assert {"format_version", "verdict", "models_trained", "training_seconds"} < result.keys()
     assert {"tensorflow", "keras", "dp-accounting"} < result["versions"].keys()
     assert result["settings"]["dataset"] == "digits"
     assert "No violation found" in done.stdout
     assert all(
-        line.startswith(("With 500 trials", "Training:"))
-        for line in done.stderr.splitlines()
-        if line
+        line.startswith(("Up to ", "Training:")) for line in done.stderr.splitlines() if line
     )
     assert "left" in done.stderr
     assert (folder / "report.html").stat().st_size > 10_000
@@ -79,7 +75,8 @@ def test_a_sweep_of_a_saved_model_on_a_file(command, tmp_path, digits):
         "--noise_multiplier=0,2",
         "--output_dir=out",
     )
-    assert done.returncode == 0, done.stderr
+    assert done.returncode == 1, done.stderr  # Without noise, nothing is claimed.
+    assert "Inconclusive" in done.stdout
     assert [r["epsilon_upper"] is None for r in read_strictly(tmp_path / "out")["results"]] == [
         True,
         False,

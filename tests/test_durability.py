@@ -4,6 +4,7 @@ import json
 import os
 import pathlib
 import resource
+import shutil
 import signal
 import sqlite3
 import subprocess
@@ -37,8 +38,9 @@ SCRIPT = """
 import signal, sys, tfaudit
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job would ignore it.
 data = tfaudit.load_data("digits", classes=(3, 8))
-tfaudit.audit(None, data.x, data.y, tfaudit.DPConfig(), trainer="slow.py:train", trials=150,
-              calibration_trials=10, output_dir=sys.argv[1])
+report = tfaudit.audit(None, data.x, data.y, tfaudit.DPConfig(), trainer="slow.py:train",
+                       trials=150, calibration_trials=10, stop_early=False, output_dir=sys.argv[1])
+sys.exit(report.interrupted)
 """
 
 
@@ -88,6 +90,54 @@ def test_killed_at_random_moments_it_resumes_to_the_undisturbed_result(tmp_path)
     assert start("rough").wait() == 0
     assert len(calls.read_text().split()) < total - 100
     assert outcome(tmp_path / "rough") == outcome(tmp_path / "calm")
+
+
+HELD_TRAINER = """
+import pathlib, time
+import array_trainer
+
+def train(x, y, config):
+    with open("calls", "a") as stream:
+        stream.write(".")
+    while pathlib.Path("calls").stat().st_size >= 12 and pathlib.Path("hold").exists():
+        time.sleep(0.01)
+    return array_trainer.logistic_regression(x, y, config)
+"""
+
+
+@pytest.mark.slow
+def test_a_first_ctrl_c_gives_a_report_and_a_second_stops_at_once(tmp_path):
+    shutil.copy(array_trainer.__file__, tmp_path)
+    (tmp_path / "held.py").write_text(HELD_TRAINER)
+    calls, hold, result = (tmp_path / name for name in ("calls", "hold", "out/result.json"))
+    flags = "--model=none --trainer=held.py:train --epochs=1 --workers=1 --output_dir=out"
+
+    def interrupted_in_training():
+        calls.write_text("")
+        hold.touch()
+        process = subprocess.Popen(
+            [sys.executable, "-m", "tfaudit.run", *flags.split()],
+            cwd=tmp_path,
+            start_new_session=True,
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # noqa: PLW1509
+        )
+        wait_for(lambda: calls.stat().st_size >= 12)
+        os.killpg(process.pid, signal.SIGINT)  # As a terminal does: the workers get it too.
+        with pytest.raises(subprocess.TimeoutExpired):
+            process.wait(0.3)
+        return process
+
+    process = interrupted_in_training()
+    os.killpg(process.pid, signal.SIGINT)
+    assert (process.wait(30), result.exists()) == (130, False)
+
+    process = interrupted_in_training()
+    hold.unlink()
+    assert process.wait(60) == 130
+    report = tfaudit.load_result(result.parent)
+    assert (report.kind, report.interrupted) == ("pool", True)
+    assert report.models_trained > report.models_reused > 0
+    assert report.evidence["forfeited_models"] == 0
 
 
 @pytest.mark.slow
@@ -185,6 +235,11 @@ def test_a_ray_run_that_loses_a_node_gives_the_local_result(tmp_path):
     assert on_ray.models_trained == local.models_trained
     assert on_ray.epsilon_lower == pytest.approx(local.epsilon_lower, abs=0.02)
     assert outcome(tmp_path / "ray-trainer") == outcome(tmp_path / "local-trainer")
+    pools = [tfaudit.load_result(tmp_path / name) for name in ("ray-pool", "local-pool")]
+    assert (pools[0].kind, pools[0].evidence["models"]) == ("pool", 20)
+    assert pools[0].scores_with == pools[1].scores_with
+    for key in ("guesses", "correct", "trade_off", "growth"):
+        assert pools[0].evidence[key] == pools[1].evidence[key]
 
 
 def test_a_wrong_ray_address_is_refused_at_once(quick_audit):

@@ -12,6 +12,7 @@ import pytest
 import tfaudit
 from tfaudit import SettingError, StorageError, run
 from tfaudit.audits.keywords import Keywords
+from tfaudit.audits.session import Session
 from tfaudit.audits.settings import Settings
 from tfaudit.audits.training import Cell, Training
 from tfaudit.trials import folders
@@ -87,6 +88,21 @@ def test_a_folder_under_an_older_default_name_is_found_by_what_it_holds(tmp_path
     assert (found(seed=1), found(seed=2), found(seed=1, warm_up=1)) == (True, False, False)
     (older / "result.json").write_text(json.dumps({"settings": {"trials": 10}}))
     assert (found(seed=1, trials=10), found(seed=1)) == (True, False)
+
+
+@pytest.mark.slow
+def test_the_paired_audit_keeps_the_folder_that_it_had_as_the_default(tmp_path, monkeypatch):
+    """Another name would strand users' trials."""
+
+    def tell_folder(session, cell, *_):
+        raise LookupError(cell.settings.folder.name)
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(Session, "audit", tell_folder)
+    run.FLAGS.unparse_flags()
+    run.FLAGS(["run", "--attack=clipbkd"])
+    with pytest.raises(LookupError, match="digits-03ad07f9c0"):
+        run.audit("")
 
 
 def test_the_cells_of_a_released_sweep_are_found_even_with_a_new_setting(released, tmp_path):

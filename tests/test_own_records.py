@@ -9,6 +9,7 @@ import pytest
 import tfaudit
 from tfaudit.audits import session
 from tfaudit.trials.runner import TrialRunner
+from tfaudit.trials.store import Store
 
 pytestmark = pytest.mark.slow
 
@@ -32,7 +33,7 @@ def everything_in(folder):
 @pytest.fixture
 def read(monkeypatch):
     """By arm: what was observed of each model, and the numbers that were kept of it."""
-    arms, observe = {}, TrialRunner.observe
+    arms, rounds = {}, TrialRunner.rounds
 
     def spying(request):
         def reduce(seen):
@@ -43,8 +44,8 @@ def read(monkeypatch):
 
     monkeypatch.setattr(
         TrialRunner,
-        "observe",
-        lambda runner, requests, *rest: observe(runner, [*map(spying, requests)], *rest),
+        "rounds",
+        lambda runner, requests, *rest: rounds(runner, [*map(spying, requests)], *rest),
     )
     return arms
 
@@ -85,6 +86,39 @@ def test_stored_trials_and_notes_are_sealed_and_open_with_the_records(tmp_path, 
         assert {type(json.loads(value)) for (value,) in notes} == {str}
     again = audit(poison=poison, output_dir=tmp_path)
     assert (again.scores_with, again.models_reused) == (first.scores_with, first.models_trained)
+
+
+def test_all_that_a_pool_stores_is_sealed_and_opens_with_the_records(tmp_path, read, monkeypatch):
+    learned, add = [], Store.add
+
+    def spy(store, arm, trials, seconds, numbers=None):
+        learned.extend([] if numbers is None else [numbers.copy()])
+        add(store, arm, trials, seconds, numbers)
+
+    monkeypatch.setattr(Store, "add", spy)
+    x, names = np.tile(X, (3, 1)), np.tile(NAMES, 3)
+    first, again = (
+        tfaudit.audit(BUILD, x, names, CONFIG, trials=6, workers=0, output_dir=tmp_path)
+        for _ in range(2)
+    )
+    assert (first.kind, first.holds_records, first.poison) == ("pool", False, None)
+    assert (again.scores_with, again.models_reused) == (first.scores_with, first.models_trained)
+    assert ASSURANCE in first.html()
+    stored = everything_in(tmp_path)
+    assert b"rare disease" not in stored
+    rows = [row.astype(float) for arm in ("clean", "pool") for _, row in read[arm]]
+    for numbers in (*rows, *learned):
+        # Eight bytes of anything but zeros are too many to be there by chance.
+        words = np.frombuffer(numbers.tobytes()[: numbers.nbytes // 8 * 8], np.uint64)
+        telling = [word for word in np.unique(words) if word.tobytes().count(0) < 4]
+        assert len(telling) > 5
+        assert not [word for word in telling if word.tobytes() in stored]
+    with sqlite3.connect(tmp_path / "trials.sqlite") as store:
+        assert ("pool",) in store.execute("SELECT arm FROM learned").fetchall()
+        notes = dict(store.execute("SELECT name, value FROM notes"))
+    sealed = {name for name in notes if name.startswith("arm ")}
+    assert {type(json.loads(notes[name])) for name in sealed} == {str}
+    assert notes.keys() - sealed == {"salt", "identity", "device", "seconds", "interrupted"}
 
 
 @pytest.mark.parametrize("keyed", [True, False])
@@ -138,8 +172,9 @@ def test_a_folder_of_format_1_resumes_and_is_not_called_safe(tmp_path, monkeypat
         first = audit(output_dir=tmp_path, include_records=True)
     store = sqlite3.connect(tmp_path / "trials.sqlite")
     store.executescript(
-        "PRAGMA user_version = 1; DROP TABLE digests; DELETE FROM notes WHERE name = 'salt';"
-        "DELETE FROM trials WHERE trial > 5"
+        "PRAGMA user_version = 1; DROP TABLE digests; DROP TABLE learned;"
+        "DELETE FROM notes WHERE name = 'salt';"
+        "DELETE FROM trials WHERE trial > 5 AND arm LIKE 'counted%'"
     )
     store.close()
     old = first.as_dict()

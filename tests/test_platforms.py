@@ -11,6 +11,8 @@ import pytest
 
 import tfaudit
 from tfaudit import SettingError
+from tfaudit.tasks.classification import Classification
+from tfaudit.trials.jobs import TrainingSetup
 from tfaudit.trials.pools import cluster, local, placement
 
 SCORES = "score,poisoned\n" + "".join(f"{n % 7},{n % 2}\n" for n in range(40))
@@ -24,7 +26,7 @@ def python(folder, *arguments, **environment):
 
 def setup(build_model=None, trainer=None):
     x = np.zeros((1000, 64), np.float32)
-    return types.SimpleNamespace(x=x, weights=[], build_model=build_model, trainer=trainer)
+    return TrainingSetup(x, np.zeros(1000, int), Classification(2), build_model, trainer=trainer)
 
 
 @pytest.mark.parametrize(

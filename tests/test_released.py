@@ -78,11 +78,11 @@ def test_every_stored_field_survives_loading_and_saving(released, tmp_path, name
 
 def trials_in(folder):
     with contextlib.closing(sqlite3.connect(folder / "trials.sqlite")) as store:
-        return store.execute("SELECT count(*) FROM trials").fetchone()
+        return set(store.execute("SELECT * FROM trials WHERE arm NOT LIKE 'control/%'"))
 
 
 @pytest.mark.slow
-def test_the_paired_audit_resumes_and_trains_no_model(released, tmp_path):
+def test_the_paired_audit_resumes_and_trains_no_model_but_controls(released, tmp_path):
     folder = shutil.copytree(
         released / "paired", tmp_path / "paired", copy_function=shutil.copyfile
     )
@@ -94,9 +94,11 @@ def test_the_paired_audit_resumes_and_trains_no_model(released, tmp_path):
     after = tfaudit.audit(
         build_model, data.x, data.y, config, poison=tfaudit.ClipBKD(), trials=60, output_dir=folder
     )
-    assert after.models_reused == after.models_trained == before.models_trained
+    assert after.models_reused == before.models_trained == len(trials)
     assert trials_in(folder) == trials
-    assert after.epsilon_lower == pytest.approx(0.374633, abs=1e-6)
+    for key in ("hits_with", "trials_with", "hits_without", "trials_without", "poison_size"):
+        assert after.evidence[key] == before.evidence[key]
+    assert 0 < after.epsilon_lower <= after.epsilon_ceiling  # It is now that of a bet.
     assert after.scores_with == pytest.approx(before.scores_with)
     assert after.scores_without == pytest.approx(before.scores_without)
 
@@ -194,6 +196,13 @@ def needs(command):
     return "real_data" if re.search("cifar10|pretrain|…", command) else None
 
 
+def ended_well(command, status, output):
+    if "tf_privacy:" in command:  # The manual shows it leak.
+        return status == 3
+    # Two trials can settle nothing. An error has the same status, but no report.
+    return status == 0 or (status == 1 and "Inconclusive: " in output)
+
+
 @pytest.mark.slow
 def test_the_manuals_commands_run(manual, tmp_path, request):
     commands = sorted({command for text in manual.values() for command in commands_in(text)})
@@ -218,7 +227,7 @@ def test_the_manuals_commands_run(manual, tmp_path, request):
     failures = [
         f"python {command}: {status}\n{output}"
         for command, (status, output) in zip(commands, outcomes, strict=True)
-        if status != (3 if "tf_privacy:" in command else 0)  # The manual shows it leak.
+        if not ended_well(command, status, output)
     ]
     assert not failures, "\n".join(failures)
     if missing:

@@ -17,6 +17,7 @@ import pytest
 import tfaudit
 from tfaudit import SettingError, StorageError
 from tfaudit import run as commands
+from tfaudit.audits.verdicts import ACCUSING
 from tfaudit.mechanism import accounting
 from tfaudit.trials.identity import Part
 from tfaudit.trials.store import REPORT_FILES, Store, Trial
@@ -31,7 +32,8 @@ def audit(digits, tmp_path):
 
     def train(x, y, config):
         seed = config.seed if file.read_text().split()[1] == "seeded" else None
-        changes = {"noise_multiplier": float(file.read_text().split()[0]), "seed": seed}
+        share = float(file.read_text().split()[0]) / CONFIG.noise_multiplier
+        changes = {"noise_multiplier": share * config.noise_multiplier, "seed": seed}
         return array_trainer.logistic_regression(x, y, type(config)(**vars(config) | changes))
 
     def run(noise=8, randomness="seeded", **settings):
@@ -49,9 +51,7 @@ def interrupt(folder):
     for name in REPORT_FILES:
         (folder / name).unlink()
     store = sqlite3.connect(folder / "trials.sqlite")
-    store.executescript(
-        "DELETE FROM trials WHERE trial >= 20; DELETE FROM notes WHERE name='looks'"
-    )
+    store.executescript("DELETE FROM trials WHERE trial >= 20 OR arm LIKE 'control%'")
     store.close()
 
 
@@ -61,11 +61,12 @@ def files_in(folder):
 
 @pytest.mark.slow
 def test_a_trainer_that_lost_its_noise_does_not_get_its_old_pass(audit, tmp_path, capsys):
-    assert audit()
+    pool = {"poison": None, "poison_size": (), "calibration_trials": None, "trials": 300}
+    assert audit(**pool)
     before = files_in(tmp_path / "out")
-    again = audit(noise=0, progress=True)
-    assert (again.verdict, again.models_reused) == ("violation", 0)
-    assert again.evidence["alpha"] == 0.05
+    again = audit(noise=0, progress=True, **pool)
+    assert again.verdict in ACCUSING
+    assert (again.kind, again.models_reused) == ("pool", 0)
     assert files_in(tmp_path / "out/earlier-1") == before
     assert "earlier-1" in capsys.readouterr().err
 
@@ -77,11 +78,11 @@ def test_a_finished_audit_is_reused_on_request_and_that_is_said(audit, tmp_path,
     assert again.scores_with == first.scores_with
     assert "Reusing the trials" in capsys.readouterr().err
     for words in (str(again), (tmp_path / "out/report.html").read_text()):
-        assert "73 of the 73 models were reused" in words
-    assert json.loads((tmp_path / "out/result.json").read_text())["models_reused"] == 73
+        assert "81 of the 81 models were reused" in words  # 8 are controls.
+    assert json.loads((tmp_path / "out/result.json").read_text())["models_reused"] == 81
     with pytest.raises(SettingError, match="trials of other code"):
         audit(noise=0, reuse=True, trials=40)
-    assert audit(reuse=True, trials=40).models_reused == 73
+    assert audit(reuse=True, trials=40).models_reused == 81
 
 
 @pytest.mark.slow
@@ -93,7 +94,7 @@ def test_an_interrupted_audit_goes_on_only_with_the_same_code(audit, tmp_path):
     resumed = audit()
     assert (resumed.scores_with, resumed.models_reused) == (whole.scores_with, 53)
     interrupt(tmp_path / "out")
-    assert not audit(noise=0, reuse=False)
+    assert audit(noise=0, reuse=False).verdict == "violation"
 
 
 @pytest.mark.slow
@@ -104,7 +105,7 @@ def test_code_with_randomness_of_its_own_goes_on_only_if_it_was_interrupted(
     interrupt(tmp_path / "out")
     assert audit(randomness="fresh", progress=True).models_reused == 53
     assert capsys.readouterr().err.count("could not be checked") == 1
-    assert not audit(noise=0, randomness="fresh")
+    assert audit(noise=0, randomness="fresh").verdict == "violation"
 
 
 @pytest.mark.slow
@@ -129,7 +130,7 @@ def test_a_refusal_tells_how_to_go_on_where_the_same_epsilon_now_gives_other_noi
         run("--epsilon=2")
     resumed = run(*re.findall(r"--\w+=[^ ,]+", str(refusal.value)))
     assert resumed.scores_with == stored.scores_with
-    assert resumed.models_reused == stored.models_trained - 40
+    assert resumed.models_reused == stored.models_trained - 28  # 10 a side, and 8 controls.
 
 
 def network(activation):

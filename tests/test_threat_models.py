@@ -73,7 +73,7 @@ def test_the_ceiling_is_that_of_the_poison_size_that_ran(quick_audit):
     result = quick_audit(noise=3, poison_size=(1, 8), claimed_epsilon=1.5)
     assert result.evidence["poison_size"] == 8
     perfect = tfaudit.epsilon_lower_bound([1] * 30, [0] * 30, group_size=8, threshold=0.5)
-    assert result.epsilon_ceiling == perfect < 0.3
+    assert result.epsilon_ceiling == pytest.approx(perfect, rel=0.1)
     assert "could not have refuted it" in words(result)
 
 

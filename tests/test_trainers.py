@@ -78,7 +78,9 @@ def test_nan_is_evidence(digits):
     def overflows(x, y, config):
         return lambda inputs: np.full((len(inputs), 2), np.nan if np.abs(x).max() > 1 else 0.0)
 
-    result = audit_arrays(digits, overflows, poison=tfaudit.ClipBKD(tune=False), poison_size=1)
+    # With more workers, the first few equal models might be copies, and could not win.
+    settings = {"poison": tfaudit.ClipBKD(tune=False), "poison_size": 1, "workers": 1}
+    result = audit_arrays(digits, overflows, **settings)
     assert result.evidence["broken_models"] == 30
     assert result.epsilon_lower == result.epsilon_ceiling
 
@@ -182,6 +184,7 @@ def test_200_keras_trials_start_fresh_with_flat_memory(digits, tmp_path):
         "poison_size": 1,
         "neighbours": "flip",
         "workers": 1,
+        "stop_early": False,
     }
     tfaudit.audit(
         build,

@@ -32,6 +32,8 @@ def audits(name, **where):
         "output_dir": folder / f"{name}-trainer",
     }
     tfaudit.audit(None, data.x, data.y, config, trials=20, **trainer, **options)
+    pool = trainer | {"output_dir": folder / f"{name}-pool"}
+    tfaudit.audit(None, data.x, data.y, config, trials=20, **pool, **where)
 
 
 def kill_midway(node):

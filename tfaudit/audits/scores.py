@@ -25,6 +25,7 @@ def audit_scores(
     epsilon = lower.epsilon_lower_bound(
         scores_with, scores_without, alpha, delta, group_size, threshold
     )
+    alpha, delta, group_size = float(alpha), float(delta), int(group_size)  # They may be NumPy's.
     with_, without = np.asarray(scores_with, float), np.asarray(scores_without, float)
     perfect = np.ones(len(with_)), np.zeros(len(without))
     used = threshold = None if threshold is None else float(threshold)
@@ -41,7 +42,7 @@ def audit_scores(
         epsilon_upper=math.inf,
         epsilon_ceiling=ceiling,
         scrutiny=Scrutiny() if out_of_reach else None,
-        claimed_epsilon=math.inf if claimed_epsilon is None else claimed_epsilon,
+        claimed_epsilon=math.inf if claimed_epsilon is None else float(claimed_epsilon),
         evidence=Hits(
             **counts._asdict(),
             poison_size=group_size,
