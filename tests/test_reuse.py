@@ -130,7 +130,7 @@ def test_a_refusal_tells_how_to_go_on_where_the_same_epsilon_now_gives_other_noi
         run("--epsilon=2")
     resumed = run(*re.findall(r"--\w+=[^ ,]+", str(refusal.value)))
     assert resumed.scores_with == stored.scores_with
-    assert resumed.models_reused == stored.models_trained - 28  # 10 a side, and 8 controls.
+    assert resumed.models_reused == stored.models_trained - 36  # 4 + 10 a side, and 8 controls.
 
 
 def network(activation):

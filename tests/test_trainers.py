@@ -78,9 +78,7 @@ def test_nan_is_evidence(digits):
     def overflows(x, y, config):
         return lambda inputs: np.full((len(inputs), 2), np.nan if np.abs(x).max() > 1 else 0.0)
 
-    # With more workers, the first few equal models might be copies, and could not win.
-    settings = {"poison": tfaudit.ClipBKD(tune=False), "poison_size": 1, "workers": 1}
-    result = audit_arrays(digits, overflows, **settings)
+    result = audit_arrays(digits, overflows, poison=tfaudit.ClipBKD(tune=False), poison_size=1)
     assert result.evidence["broken_models"] == 30
     assert result.epsilon_lower == result.epsilon_ceiling
 
