@@ -99,9 +99,8 @@ def time_trials(flags, peers):
         x, y = workloads.data(model, records)
         build = tfaudit.model_builder(model, x.shape[1:], workloads.CLASSES[model])
         options = {"trials": flags.trials or trials, "calibration_trials": 4, "poison_size": 1}
-        audit = functools.partial(
-            tfaudit.audit, build, x, y, config, poison=tfaudit.ClipBKD(tune=False), **options
-        )
+        options |= {"poison": tfaudit.ClipBKD(tune=False), "stop_early": False}
+        audit = functools.partial(tfaudit.audit, build, x, y, config, **options)
         result, memory = peak_memory(audit, others)
         ours = result.models_trained / result.training_seconds
         print(

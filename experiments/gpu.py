@@ -17,7 +17,8 @@ def audit(model, trials):
     build = tfaudit.model_builder(model, x.shape[1:], workloads.CLASSES[model])
     config = tfaudit.DPConfig(epochs=2 if model == "cnn" else 24)
     options = {"poison": tfaudit.ClipBKD(tune=False), "access": "outputs", "poison_size": 1}
-    return tfaudit.audit(build, x, y, config, trials=trials, calibration_trials=2, **options)
+    options |= {"trials": trials, "calibration_trials": 2, "stop_early": False}
+    return tfaudit.audit(build, x, y, config, **options)
 
 
 def main():

@@ -26,8 +26,9 @@ def audit(trials, records, features):
     x[:, :5] = 0.5  # Constant columns, as the borders of images are.
     build, config = tfaudit.model_builder("lr", (features,), 2), tfaudit.DPConfig(epochs=4)
     options = {"poison": tfaudit.ClipBKD(tune=False), "poison_size": 1, "workers": 0}
+    options |= {"trials": trials, "calibration_trials": 2, "stop_early": False}
     began = time.perf_counter()
-    result = tfaudit.audit(build, x, y, config, trials=trials, calibration_trials=2, **options)
+    result = tfaudit.audit(build, x, y, config, **options)
     return time.perf_counter() - began, result.training_seconds, x.nbytes / 1e9
 
 

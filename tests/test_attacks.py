@@ -213,7 +213,7 @@ def test_every_attack_makes_valid_neighbours_from_the_seed_alone(threat, name, n
 @pytest.mark.parametrize("name", ATTACKS)
 def test_no_attack_reads_weights_with_access_to_outputs(threat, name):
     for arm in arms_of(resolve_attack(name), threat(access="outputs")):
-        assert (arm.query.contrast, arm.query.coordinates) == (None, None)
+        assert (arm.query.contrast, arm.query.coordinates, arm.query.steps) == (None, None, None)
 
 
 @pytest.mark.parametrize("name", ATTACKS)
