@@ -200,7 +200,7 @@ def ended_well(command, status, output):
     if "tf_privacy:" in command:  # The manual shows it leak.
         return status == 3
     # Two trials can settle nothing. An error has the same status, but no report.
-    return status == 0 or (status == 1 and "Inconclusive: " in output)
+    return status == 0 or (status == 1 and re.search(r"^Inconclusive\b", output, re.MULTILINE))
 
 
 @pytest.mark.slow
