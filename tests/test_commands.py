@@ -38,7 +38,9 @@ def test_with_no_flags_it_proves_a_bound_and_prints_only_its_own_words(command, 
     assert result["settings"]["dataset"] == "digits"
     assert "No violation found" in done.stdout
     assert all(
-        line.startswith(("Up to ", "Training:")) for line in done.stderr.splitlines() if line
+        line.startswith(("Up to ", "Training:"))
+        for line in done.stderr.splitlines()
+        if line.strip()
     )
     assert "left" in done.stderr
     assert (folder / "report.html").stat().st_size > 10_000

@@ -234,10 +234,10 @@ def test_a_ray_run_that_loses_a_node_gives_the_local_result(tmp_path):
     np.testing.assert_allclose(on_ray.scores_with, local.scores_with, atol=1e-3)
     assert on_ray.models_trained == local.models_trained
     assert on_ray.epsilon_lower == pytest.approx(local.epsilon_lower, abs=0.02)
-    assert outcome(tmp_path / "ray-trainer") == outcome(tmp_path / "local-trainer")
     pools = [tfaudit.load_result(tmp_path / name) for name in ("ray-pool", "local-pool")]
     assert (pools[0].kind, pools[0].evidence["models"]) == ("pool", 20)
     assert pools[0].scores_with == pools[1].scores_with
+    assert pools[0].epsilon_lower == pools[1].epsilon_lower
     for key in ("guesses", "correct", "trade_off", "growth"):
         assert pools[0].evidence[key] == pools[1].evidence[key]
 

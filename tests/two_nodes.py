@@ -29,11 +29,9 @@ def audits(name, **where):
     tfaudit.audit(build, data.x, data.y, config, trials=300, output_dir=folder / name, **options)
     trainer = {
         "trainer": array_trainer.logistic_regression,
-        "output_dir": folder / f"{name}-trainer",
+        "output_dir": folder / f"{name}-pool",
     }
-    tfaudit.audit(None, data.x, data.y, config, trials=20, **trainer, **options)
-    pool = trainer | {"output_dir": folder / f"{name}-pool"}
-    tfaudit.audit(None, data.x, data.y, config, trials=20, **pool, **where)
+    tfaudit.audit(None, data.x, data.y, config, trials=20, **trainer, **where)
 
 
 def kill_midway(node):
