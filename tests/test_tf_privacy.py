@@ -63,7 +63,7 @@ def test_without_noise_the_update_is_the_same(tf_privacy_python, digits, name):
 
 def test_a_paired_audit_agrees_with_the_built_in_engine(tf_privacy_python, quick_audit):
     settings = {"sampling": "shuffle", "noise": 1.0, "poison_size": 4, "calibration_trials": 4}
-    settings |= {"poison": tfaudit.ClipBKD(tune=False), "access": "outputs"}
+    settings |= {"poison": tfaudit.ClipBKD(tune=False), "access": "outputs", "stop_early": False}
     theirs = quick_audit(trainer="tf_privacy:dp_model", python=tf_privacy_python, **settings)
     ours = quick_audit(trials=500, **settings)
     assert np.mean(ours.scores_with) - np.mean(ours.scores_without) > 2 * np.std(ours.scores_with)
