@@ -19,7 +19,7 @@ def table():
 
 def main():
     flags = argparse.ArgumentParser(description=__doc__)
-    flags.add_argument("--dataset", default="digits", help='As for tfaudit.run, or "table".')
+    flags.add_argument("--dataset", default="digits", help='As for an audit, or "table".')
     flags.add_argument("--model", default="lr")
     flags.add_argument("--attacks", nargs="+", default=["default"])
     flags.add_argument("--epsilons", nargs="+", type=float, default=[4])
