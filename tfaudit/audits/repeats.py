@@ -70,7 +70,9 @@ def _by_chance(sides: list[list[Hashable]], earlier: Collection[Hashable], worke
     next one about as often as it equals any other.
     """
     counts = [collections.Counter(side) for side in sides]
-    if all(len(count) == 1 for count in counts) and any(side[0] in earlier for side in sides):
+    # Models that ended in NaN are all alike here.
+    alike = (len({type(model) is object or model for model in side}) == 1 for side in sides)
+    if all(alike) and any(side[0] in earlier for side in sides):
         return True
     if len(sides[0]) < _FEWEST_TO_TELL:
         return False
