@@ -22,10 +22,12 @@ from tfaudit.audits.wagers import Strategy, Wagers
 from tfaudit.bounds.betting import Game, Tally
 from tfaudit.mechanism.config import DPConfig
 from tfaudit.trials.jobs import Query, StepQuery
+from tfaudit.trials.pools.placement import seconds_per_trial
 from tfaudit.trials.runner import OutOfTimeError, Request
 from tfaudit.trials.stopping import REFUTED, Stop
 
-_DEFAULT_TRIALS = 250, 1000  # Few members in a model call for more models.
+_DEFAULT_TRIALS = 250, 800
+_CHEAP_SECONDS = 60  # Of one core.
 _MEMBERS_IN_ALL, _MEMBERS_IN_CONTROLS = 40_000, 800
 _STAKES = np.array([0.1, 0.3, 0.6, 0.95])
 
@@ -33,8 +35,9 @@ _STAKES = np.array([0.1, 0.3, 0.6, 0.95])
 def audit_pool(lottery: Lottery, threat: ThreatModel) -> AuditResult:
     """First trains a few models without canaries."""
     runner, settings = threat.runner, threat.settings
-    usual = int(np.clip(round(_MEMBERS_IN_ALL / lottery.members, -2), *_DEFAULT_TRIALS))
-    trials = settings.trials or (MAX_TRIALS if settings.time_budget else usual)
+    trials = settings.trials or (
+        MAX_TRIALS if settings.time_budget else _usual_trials(lottery, threat)
+    )
     # Of a trainer's, some worker must train two, to show whether they share their randomness.
     clean = 2 * min(runner.workers, 4) + 1 if settings.trainer else 2
     runner.progress.expect(0 if trials == MAX_TRIALS else clean + trials)
@@ -51,6 +54,14 @@ def audit_pool(lottery: Lottery, threat: ThreatModel) -> AuditResult:
         f"{count} will each get about {lottery.members:,} of {len(lottery.candidates):,} canaries."
     )
     return PoolAudit(lottery, threat).run(trials, float(rows[:, -1].mean()), bool(shared))
+
+
+def _usual_trials(lottery: Lottery, threat: ThreatModel) -> int:
+    """More where a model has few members, or where the engine is sure to be quick."""
+    trials = _MEMBERS_IN_ALL / lottery.members
+    if not threat.settings.trainer:
+        trials = max(trials, _CHEAP_SECONDS / seconds_per_trial(threat.setup, threat.config))
+    return int(np.clip(round(trials / 50) * 50, *_DEFAULT_TRIALS))
 
 
 def _query(lottery: Lottery) -> Query:

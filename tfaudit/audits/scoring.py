@@ -4,6 +4,7 @@ Both learn from earlier models, and neither sees a coin. So what they get wrong 
 never soundness.
 """
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +16,7 @@ from tfaudit.trials.likelihood import along_gradient, centred, shrunk
 
 _LEVELS = np.sinh(np.linspace(-3, 9, 2400))  # The thresholds to choose from.
 _MANY_DIMENSIONS = 200
+_RELEARNING = 8  # Models between new estimates of the candidates' variances, which are slow.
 
 
 class Ladder(NamedTuple):
@@ -44,10 +46,13 @@ class Scorer:
     def __init__(self, lottery: Lottery, ladder: Ladder, learned: np.ndarray | None) -> None:
         self._lottery, self._ladder = lottery, ladder
         inputs, candidates = len(lottery.inputs) - 1, len(lottery.candidates)
-        sizes = np.cumsum([2, len(_LEVELS), inputs * lottery.classes, candidates])
+        sizes = np.cumsum([2, len(_LEVELS), inputs * lottery.classes, candidates, candidates])
         self.learned = np.zeros(sizes[-1], np.float32) if learned is None else learned.copy()
-        # Views of it. All but the count of models are running means.
-        self._totals, self._above, moved, self._squares = np.split(self.learned, sizes[:-1])
+        # Views of it. All but the count of models and the scales are running means.
+        parts = np.split(self.learned, sizes[:-1])
+        self._totals, self._above, moved, self._squares, self._scales = parts
+        if learned is None:
+            self._scales[:] = 1
         self._moved = moved.reshape(lottery.classes, inputs)
         # Equal scores are ranked by number, which says nothing of the coins.
         self._ties = np.linspace(0, 1e-7, candidates)
@@ -99,21 +104,26 @@ class Scorer:
         return self._standardised(self._lottery.scores(pushed.T), models) + self._ties
 
     def _standardised(self, scores: np.ndarray, models: int) -> np.ndarray:
-        squares = np.nan_to_num(scores**2)
+        scores = np.where(np.isfinite(scores), scores, np.float32(0))
+        squares = scores**2
         own, usual = float(squares.mean()), float(self._squares.mean())
+        if usual and models > 2 and (models < _RELEARNING or models % _RELEARNING == 0):
+            self._scales[:] = self._variances(self._squares / usual, models) ** -0.5
+        self._squares += (squares - self._squares) / (models + 1)
         # In few dimensions, a model whose scores are all large is itself a rare event.
         weight = self._lottery.dimensions / (self._lottery.dimensions + _MANY_DIMENSIONS)
         variance = weight * own + (1 - weight) * (usual or own)
-        if models > 2 and usual:  # Candidates differ in variance, but less than they seem to.
-            ratios = self._squares / usual
-            variance = variance * self._pooled(ratios, models)
-        self._squares += (squares - self._squares) / (models + 1)
-        return np.nan_to_num(scores / np.sqrt(variance + 1e-30))
+        return np.nan_to_num(scores * self._scales / math.sqrt(variance + 1e-30), copy=False)
 
-    def _pooled(self, ratios: np.ndarray, models: int) -> np.ndarray:
-        """Each variance, drawn to that of its input's candidates, and that to the mean of all."""
-        inputs = self._lottery.candidates // self._lottery.classes
-        counts = np.maximum(np.bincount(inputs), 1)
-        means = (np.bincount(inputs, ratios) / counts)[inputs] + 1e-30
-        together = shrunk(means, models * max(counts.mean() - 1, 1))
-        return together * shrunk(ratios / means, models)
+    def _variances(self, ratios: np.ndarray, models: int) -> np.ndarray:
+        """Candidates differ in variance, but less than they seem to. What their label and their
+        input explain is measured far better than the rest."""
+        found = np.ones(len(ratios))
+        for group in np.divmod(self._lottery.candidates, self._lottery.classes)[::-1]:
+            counts = np.maximum(np.bincount(group), 1)
+            means = (np.bincount(group, ratios) / counts)[group] + 1e-30
+            found, ratios = (
+                found * shrunk(means, models * max(counts.mean() - 1, 1)),
+                ratios / means,
+            )
+        return found * shrunk(ratios, models)

@@ -98,11 +98,11 @@ def _default_workers(setup: TrainingSetup, config: DPConfig, models: int) -> int
         workers = 1 if has_gpu() else workers
     if setup.trainer is not None:
         return workers
-    pays = workers > 1 and models * _seconds(setup, config) > _WORTH_STARTING_WORKERS
+    pays = workers > 1 and models * seconds_per_trial(setup, config) > _WORTH_STARTING_WORKERS
     return workers if pays and local.can_start_workers() else 0
 
 
-def _seconds(setup: TrainingSetup, config: DPConfig) -> float:
+def seconds_per_trial(setup: TrainingSetup, config: DPConfig) -> float:
     """A rough guess at one trial of the engine. A convolution uses each weight many times."""
     uses = sum(weight.size * (100 if weight.ndim > 2 else 1) for weight in setup.weights or [])
     return 0.003 + config.steps * (
