@@ -1,6 +1,7 @@
 """The whole pool audit, on mechanisms that use up all that they are allowed."""
 
 import contextlib
+import itertools
 import math
 
 import numpy as np
@@ -52,7 +53,7 @@ class Gaussian(Mechanism):
 def without_power(monkeypatch):
     """What a pass would have caught takes most of such a small audit's time."""
     monkeypatch.setattr(power, "_NOISE_SHARES", np.zeros(1))
-    monkeypatch.setattr(power, "_control_signal", lambda *_: 0.0)
+    monkeypatch.setattr(power, "_control_signal", lambda *_: None)
 
 
 @pytest.mark.slow
@@ -210,6 +211,20 @@ def test_a_trainer_whose_start_stands_in_for_its_noise_is_no_pass():
     assert audit(start_alone, 0, GAUSSIAN_EPSILON, **options).verdict == "inconclusive"
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("jobs", "controls"), [(1, ""), (0, "missing")])
+def test_controls_that_are_cut_short_count_as_far_as_they_got(monkeypatch, jobs, controls):
+    calls = itertools.count()
+
+    class SoonDue(power.Stop):
+        def is_due(self):
+            return next(calls) >= jobs
+
+    monkeypatch.setattr(power, "Stop", SoonDue)
+    result = audit(Gaussian(1), 0, GAUSSIAN_EPSILON, trials=200, trainer=print, init="random")
+    assert (result.scrutiny.controls, result.passed) == (controls, not controls)
+
+
 def test_an_audit_whose_models_are_mostly_nan_is_no_pass():
     def release(rng, counts):
         return counts[:, 0] + rng.normal(0 if rng.random() < 0.4 else np.nan, 1.5, len(counts))
@@ -222,9 +237,9 @@ def test_an_audit_whose_models_are_mostly_nan_is_no_pass():
 def test_a_resumed_audit_is_the_one_that_ran_through():
     pool, store = Gaussian(1), Store(None, {}, b"secret")
     options = {"claims": "epsilon", "store": store}
-    results = [audit(pool, 0, 9, trials=trials, **options) for trials in (7, 40, 7)]
+    results = [audit(pool, 0, 9, trials=trials, **options) for trials in (7, 40, 9)]
     whole = audit(pool, 0, 9, trials=40, claims="epsilon", store=Store(None, {}, b"secret"))
-    assert (results[1], results[2]) == (whole, results[0])
+    assert results[0] != results[1] == results[2] == whole
 
 
 def test_a_refuted_claim_ends_the_audit_unless_asked_to_go_on():

@@ -107,10 +107,10 @@ def test_only_a_terminal_gets_colour(monkeypatch, capsys):
     [
         (
             pool({"wide_clip_caught": True}),
-            "Noise 30% too small, or more. Likewise a clip norm or a sampling rate 1.43",
+            "Noise 30% too small, or more. Likewise a clip norm 1.43",
             "fired",
         ),
-        (pool(), "Likewise a sampling rate 1.43", "clip norm or"),
+        (pool(), "Noise 30% too small", "Likewise"),
         (pool(), "batches are drawn was not tested", "shuffled"),
         (pool({"noise_caught": 0.0}), "Only a trainer that adds no noise", "too small"),
         (pool({"shuffling_caught": True}), "Also batches that are shuffled", "missed"),

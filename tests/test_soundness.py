@@ -59,7 +59,7 @@ class Simulation:
 def without_the_slow_curve(monkeypatch):
     monkeypatch.setattr(curves, "noise_at_most", lambda *_: math.inf)
     monkeypatch.setattr(power, "_NOISE_SHARES", np.zeros(1))
-    monkeypatch.setattr(power, "_control_signal", lambda *_: 0.0)
+    monkeypatch.setattr(power, "_control_signal", lambda *_: None)
 
 
 def audit(pool, seed, claim, store=None, fit=True, **settings):

@@ -47,6 +47,7 @@ class Lottery:
         dimensions: about how many independent directions the candidates span.
         gain: a member's signal at best, as a multiple of one added record's.
         gradient_norm: that of a typical candidate before clipping. 0 if it is not known.
+        blur: how much the other members and the batches hide a member, as a share of the noise.
     """
 
     inputs: np.ndarray
@@ -58,6 +59,7 @@ class Lottery:
     gain: float
     crowd: Crowd | None
     gradient_norm: float = 0.0
+    blur: float = 0.0
 
     @property
     def rivals(self) -> np.ndarray:

@@ -21,7 +21,7 @@ from tfaudit.mechanism.neighbours import Change, Neighbours
 from tfaudit.trials.jobs import Arm, Start
 
 _LARGEST_POISON_SHOWN = 200_000
-_FEWEST_DIRECTIONS = 20
+_FEWEST_DIRECTIONS, _FEWEST_RECORDS = 20, 40
 
 
 class Design(Protocol):
@@ -156,9 +156,10 @@ def choose_attack(
     named: Attack | str | None, records: Records, settings: Sequence[Settings], **options: object
 ) -> Attack:
     """The pool, unless another is named or a setting is one of paired trials. Or unless there are
-    so few directions that one poison, along the best of them, proves more."""
+    so few directions or records that one poison, along the best direction, proves more."""
     if named is None:
         few = records.x[0].size * (len(records.classes) - 1) < _FEWEST_DIRECTIONS
+        few |= len(records.x) < _FEWEST_RECORDS
         paired = "tune" in options or any(each.asks_for_pairs for each in settings)
         named = "clipbkd" if paired or (few and "count" not in options) else "pool"
     return resolve_attack(named, **options)

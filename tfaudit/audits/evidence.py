@@ -103,7 +103,7 @@ class Evidence(Mapping[str, object]):
             yield "and were not counted. Trials seem to share their randomness:"
             yield "draw it from config.seed, or from the system."
         elif self.shares_randomness:
-            yield "Some trials came out the same, bit for bit, so only one model was counted."
+            yield "Some trials came out the same, bit for bit: their noise is not fresh."
         if self.forfeited_models:
             yield f"{self.forfeited_models:,} models were cut off in training. That may have"
             yield "depended on how they were going, so they count as wrong guesses."
@@ -267,7 +267,7 @@ class PoolGuesses(Evidence):
         return (
             f"{who} got about {self.members:,.0f} of {self.candidates:,} canaries, by chance. "
             f"The attack said yes {self.guesses:,} times, with {self.correct:,} hits; luck gives "
-            f"{self.guesses * self.members / self.candidates:,.0f}."
+            f"{self.guesses * self.members / self.candidates:,.1f}."
         )
 
     def cost(self, accuracy: float | None) -> str:

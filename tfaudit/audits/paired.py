@@ -160,6 +160,9 @@ class PairedAudit:
         watch, repeated = repeats.Repeats(2, earlier, runner.workers), 0
         cuts = np.where(_ON_EPSILON, choice.threshold, choice.curve_threshold)
         requests = self._requests("counted", choice.candidate, choice.size, self.trials)
+        stored = min(runner.store.trial_count(request.arm.name) for request in requests)
+        # To ask for fewer undoes no evidence.
+        requests = [request._replace(trials=max(self.trials, stored)) for request in requests]
         scores: list[np.ndarray] = []
         accuracy = 0.0
         with stop.on_interrupt(lambda: bool(scores)):
@@ -212,13 +215,14 @@ class PairedAudit:
             accuracy=accuracy / len(scores),
         )
 
-    def _control(self, choice: Choice, trials: int, config: DPConfig) -> Signal:
+    def _control(self, choice: Choice, trials: int, config: DPConfig, stop: Stop) -> Signal | None:
         requests = [
             request._replace(arm=dataclasses.replace(request.arm, config=config))
             for request in self._requests("control", choice.candidate, choice.size, trials)
         ]
-        tables = self.runner.observe(requests, self.threat.deadline)
-        return Signal.between(*(choice.scorer(table[:, :-1]) for table in tables))
+        rounds = self.runner.rounds(requests, stop)
+        scores = [choice.scorer(np.array([t.numbers[:-1] for t in pair])) for pair, _ in rounds]
+        return Signal.between(*np.transpose(scores)) if len(scores) > 1 else None
 
     def _curve_based(
         self, choice: Choice, with_: np.ndarray, without: np.ndarray, stop: Stop

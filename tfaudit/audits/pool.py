@@ -38,13 +38,16 @@ def audit_pool(lottery: Lottery, threat: ThreatModel) -> AuditResult:
     trials = settings.trials or (
         MAX_TRIALS if settings.time_budget else _usual_trials(lottery, threat)
     )
+    trials = max(trials, runner.store.trial_count("pool"))  # To ask for fewer undoes no evidence.
     # Of a trainer's, some worker must train two, to show whether they share their randomness.
     clean = 2 * min(runner.workers, 4) + 1 if settings.trainer else 2
     runner.progress.expect(0 if trials == MAX_TRIALS else clean + trials)
     arm = threat.arm("clean", threat.plain_start, threat.no_change, _query(lottery))
     request = Request(arm, clean, lambda seen: np.append(seen.logits, seen.accuracy))
     try:
-        shared = settings.trainer and repeats.share_randomness(runner, request, threat.deadline)
+        distinct = clean
+        if settings.trainer:
+            distinct = repeats.distinct_models(runner, request, threat.deadline)
         [rows] = runner.observe([request], threat.deadline)
     except OutOfTimeError:
         raise threat.out_of_time() from None
@@ -53,7 +56,9 @@ def audit_pool(lottery: Lottery, threat: ThreatModel) -> AuditResult:
     runner.progress.say(
         f"{count} will each get about {lottery.members:,} of {len(lottery.candidates):,} canaries."
     )
-    return PoolAudit(lottery, threat).run(trials, float(rows[:, -1].mean()), bool(shared))
+    # Trials that share their randomness are worth one. With none at all, a trainer is fair game.
+    trials = 1 if 1 < distinct < clean else trials
+    return PoolAudit(lottery, threat).run(trials, float(rows[:, -1].mean()), distinct < clean)
 
 
 def _usual_trials(lottery: Lottery, threat: ThreatModel) -> int:
@@ -79,8 +84,7 @@ class PoolAudit:
         self._wagers = Wagers(self._strategy(), threat, self._held_config(), self._stop)
 
     def run(self, trials: int, clean_accuracy: float, shares_randomness: bool) -> AuditResult:
-        # Trials that share their randomness are worth one.
-        read = self._play(1 if shares_randomness else trials)
+        read = self._play(trials)
         bound, ceiling, lottery = self._wagers.bound, self._wagers.ceiling, self._lottery
         right, wrong = (int(side[:, bound.best_rule].sum()) for side in (read.right, read.wrong))
         scores_with, scores_without = read.samples
@@ -132,7 +136,7 @@ class PoolAudit:
         query = _query(lottery)._replace(steps=StepQuery(lottery.rivals, lottery.copies))
         arm = threat.arm(name, threat.plain_start, lottery.background(), query)
         scorer = Scorer(lottery, self._ladder, store.learned(name))
-        numbers = itertools.count(len(store.trials(name, MAX_TRIALS)))
+        numbers = itertools.count(store.trial_count(name))
 
         @functools.lru_cache(maxsize=1024)
         def draw(trial: int) -> Draw:
@@ -175,7 +179,14 @@ class PoolAudit:
         lottery, config, wagers = self._lottery, self._threat.config, self._wagers
         signal, ideal = read.signal(lottery), lottery.gain * config.ideal_signal
         found = power.scrutinise(
-            wagers, self._threat, self._stop, signal, ideal, self._simulate, self._control
+            wagers,
+            self._threat,
+            self._stop,
+            signal,
+            ideal,
+            self._simulate,
+            self._control,
+            lottery.blur,
         )
         # A wider clip shows only if the canaries' gradients reach well beyond it.
         if (found.noise_caught or 0) * lottery.gradient_norm >= 1.5 * config.l2_norm_clip:
@@ -194,10 +205,10 @@ class PoolAudit:
         right = rng.binomial(made, np.interp(ladder.usual, above, joined / above))
         return Tally(right, made - right)
 
-    def _control(self, config: DPConfig) -> power.Signal:
+    def _control(self, config: DPConfig, stop: Stop) -> power.Signal | None:
         wanted = math.ceil(_MEMBERS_IN_CONTROLS / self._lottery.members)
         trials = 2 + max(min(wanted, self._wagers.rounds // 8), 3)  # Two only teach the scorer.
         self._runner.progress.expect(self._runner.models_used + trials)
-        request = self._request("control", config, trials)
-        [rows] = self._runner.observe([request], self._threat.deadline)
-        return Readings.of(rows[2:]).signal(self._lottery)
+        rounds = self._runner.rounds([self._request("control", config, trials)], stop)
+        rows = [trial.numbers for (trial,), _ in rounds][2:]
+        return Readings.of(np.array(rows)).signal(self._lottery) if rows else None

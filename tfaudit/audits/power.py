@@ -14,15 +14,16 @@ from numpy.typing import ArrayLike
 
 from tfaudit.audits.results import Scrutiny
 from tfaudit.audits.threat_model import ThreatModel
+from tfaudit.audits.verdicts import MISSING, UNMOVED
 from tfaudit.audits.wagers import Wagers
 from tfaudit.bounds.betting import Tally
 from tfaudit.errors import TrainerError
 from tfaudit.mechanism.config import DPConfig
-from tfaudit.trials.runner import OutOfTimeError
 from tfaudit.trials.stopping import INTERRUPTED, Stop
 
 CONTROL_NOISE = 0.1
 _NOISE_SHARES = np.arange(19, -1, -1) / 20
+_CLEAR_GAIN = 1.4
 _LEAST_REST, _DOUBTFUL_REST = 0.05, 0.3
 
 
@@ -47,6 +48,9 @@ class Signal:
         return max(self.size - self.error, 0) if self.size > 2 * self.error else 0.0
 
 
+Control = Callable[[DPConfig, Stop], Signal | None]
+
+
 def signal_with(share: float, signal: float, rest: float) -> float:
     """With this share of the noise, if `rest` is the share of the variance that is not noise."""
     return signal / math.sqrt(rest + (1 - rest) * share**2)
@@ -64,7 +68,8 @@ def scrutinise(
     signal: Signal,
     ideal: float,
     simulate: Callable[[float], Tally],
-    control: Callable[[DPConfig], Signal],
+    control: Control,
+    blur: float = 0.0,
 ) -> Scrutiny:
     """What the bets found, and what they would have.
 
@@ -72,6 +77,7 @@ def scrutinise(
         ideal: the signal if nothing but the stated noise hid the poison.
         simulate: from a signal to a sample of rounds.
         control: trains a few models with another config, and measures their signal.
+        blur: what is known to hide the poison besides the noise, as a share of the noise.
     """
     curve_p, sampler_p = (w.p_value if w else None for w in (wagers.curve, wagers.sampler))
     found = Scrutiny(wagers.claim.p_value, curve_p, sampler_p, signal.size, stopped=stop.reason)
@@ -83,21 +89,32 @@ def scrutinise(
         signals = ((share, expected(share)) for share in _NOISE_SHARES.tolist())
         return next((s for s, size in signals if size and wagers.would_catch(simulate(size))), None)
 
-    rest = rest_beside(signal.surely, ideal) if wagers.curve else _LEAST_REST
+    if not wagers.curve:  # The trainer may be any mechanism, but DP-SGD without noise is one.
+        share = caught(lambda share: signal_with(share, signal.surely, _LEAST_REST))
+        in_reach = not blur or wagers.would_catch(simulate(min(ideal / blur, 20)))
+        return dataclasses.replace(found, noise_caught=share if in_reach else None)
+
+    rest, trainer = rest_beside(signal.surely, ideal), threat.settings.trainer
     share = caught(lambda share: signal_with(share, signal.surely, rest))
     # That takes the stated noise to be there, which only the engine's is sure to be. And a signal
     # far from the ideal may be hidden by the rest, or only faint. Controls tell.
-    trainer, knows_start = (
-        threat.settings.trainer,
-        threat.setup.build_model and threat.plain_start.known,
+    if not trainer and rest <= _DOUBTFUL_REST and share is not None:
+        return dataclasses.replace(found, noise_caught=share)
+    if (controls := _control_signal(threat, stop, control)) is None:
+        knows_start = threat.setup.build_model and threat.plain_start.known
+        share = share if knows_start or not trainer else None
+        return dataclasses.replace(found, noise_caught=share, stopped=stop.reason, controls=MISSING)
+    shares = [
+        caught(lambda s: _between(s, signal.surely, controls.surely)),
+        None if trainer else share,
+    ]
+    flat = signal.surely and controls.size + controls.error < _CLEAR_GAIN * signal.size
+    return dataclasses.replace(
+        found,
+        noise_caught=max((each for each in shares if each is not None), default=None),
+        stopped=stop.reason,
+        controls=UNMOVED if trainer and flat else "",
     )
-    if wagers.curve and (trainer or rest > _DOUBTFUL_REST or share is None):
-        controls = None if stop.reason == INTERRUPTED else _control_signal(threat, control)
-        measured = caught(lambda share: _between(share, signal.surely, controls or 0))
-        if trainer and not (controls is None and knows_start):
-            share = None
-        share = max((each for each in (share, measured) if each is not None), default=None)
-    return dataclasses.replace(found, noise_caught=share)
 
 
 def _between(share: float, signal: float, control_signal: float) -> float:
@@ -108,12 +125,13 @@ def _between(share: float, signal: float, control_signal: float) -> float:
     return float(((1 - along) / control_signal**2 + along / max(signal, 1e-3) ** 2) ** -0.5)
 
 
-def _control_signal(threat: ThreatModel, control: Callable[[DPConfig], Signal]) -> float | None:
-    noise = threat.config.noise_multiplier * CONTROL_NOISE
-    try:
-        return control(dataclasses.replace(threat.config, noise_multiplier=noise)).surely
-    except OutOfTimeError:
+def _control_signal(threat: ThreatModel, main: Stop, control: Control) -> Signal | None:
+    if main.reason == INTERRUPTED:
         return None
+    noise, stop = threat.config.noise_multiplier * CONTROL_NOISE, Stop(threat.deadline)
+    try:
+        with stop.on_interrupt(lambda: True):
+            return control(dataclasses.replace(threat.config, noise_multiplier=noise), stop)
     except TrainerError as error:  # Its own accountant may refuse so little noise.
         threat.runner.progress.say(
             f"A control model with noise {noise:.3g} failed, so the report may understate what "
@@ -121,4 +139,5 @@ def _control_signal(threat: ThreatModel, control: Callable[[DPConfig], Signal]) 
         )
         return None
     finally:
+        main.reason = stop.reason or main.reason
         threat.runner.retire_workers()

@@ -42,19 +42,18 @@ class Repeats:
         return 0 if self._by_chance else repeated
 
 
-def share_randomness(runner: TrialRunner, request: Request, deadline: float) -> bool:
-    """Whether some trials of one arm repeat each other, though not all. It needs three at least.
+def distinct_models(runner: TrialRunner, request: Request, deadline: float) -> int:
+    """Among some trials of one arm, at least three.
 
-    All alike is a trainer with a fixed seed, which is fair game. A seed from the clock looks the
-    same within a second, so then the last trial waits.
+    A fixed seed gives one. A seed from the clock looks the same within a second, so then the last
+    trial waits.
     """
     name = request.arm.name
     runner.observe([request._replace(trials=request.trials - 1)], deadline)
     if len(set(map(_model, runner.store.trials(name, request.trials - 1).values()))) == 1:
         time.sleep(1)
     runner.observe([request], deadline)
-    models = list(map(_model, runner.store.trials(name, request.trials).values()))
-    return 1 < len(set(models)) < len(models)
+    return len(set(map(_model, runner.store.trials(name, request.trials).values())))
 
 
 def _model(trial: Trial) -> Hashable:

@@ -66,6 +66,8 @@ class Scrutiny:
         shuffling_caught: the same for one that shuffles. None if the sampler was not tested.
         stopped: "refuted", "out of time" or "interrupted" if it ended before its last trial.
         wide_clip_caught: whether the same is known of a clip norm 1/`noise_caught` times too wide.
+        controls: "missing" if the models with less noise did not run, and "unmoved" if a trainer's
+            showed no more than its others.
     """
 
     claim_p: float = 1.0
@@ -76,6 +78,7 @@ class Scrutiny:
     shuffling_caught: bool | None = None
     stopped: str = ""
     wide_clip_caught: bool = False
+    controls: str = ""
 
     @property
     def mechanism_p(self) -> float:

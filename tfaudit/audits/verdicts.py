@@ -17,6 +17,7 @@ VIOLATION = "violation"
 # From best to worst.
 EXIT_STATUS = {NO_VIOLATION: 0, INCONCLUSIVE: 1, NOT_AS_CLAIMED: 3, VIOLATION: 3}
 ACCUSING = NOT_AS_CLAIMED, VIOLATION
+MISSING, UNMOVED = "missing", "unmoved"  # What became of the controls.
 
 
 class Doubt(enum.Enum):
@@ -26,6 +27,8 @@ class Doubt(enum.Enum):
     UNSUPPORTED_CLAIM = enum.auto()  # The accountant promises less.
     SHARED_RANDOMNESS = enum.auto()
     MOSTLY_NAN = enum.auto()
+    NO_CONTROLS = enum.auto()
+    UNMOVED_CONTROLS = enum.auto()
     TOO_WEAK = enum.auto()  # Not even a trainer with no noise would have been caught.
 
 
@@ -44,7 +47,10 @@ def doubt_about(audit: AuditResult) -> Doubt | None:
         return Doubt.SHARED_RANDOMNESS
     if audit.is_mostly_broken:
         return Doubt.MOSTLY_NAN
-    return Doubt.TOO_WEAK if audit.scrutiny.noise_caught is None else None
+    if audit.scrutiny.noise_caught is not None:
+        return None
+    by_controls = {MISSING: Doubt.NO_CONTROLS, UNMOVED: Doubt.UNMOVED_CONTROLS}
+    return by_controls.get(audit.scrutiny.controls, Doubt.TOO_WEAK)
 
 
 def of_audit(audit: AuditResult) -> str:

@@ -26,6 +26,15 @@ _DOUBTS = {
         "The models share their randomness, so many of them tell no more than one."
     ),
     Doubt.MOSTLY_NAN: "Most models ended in NaN, and those all look alike.",
+    Doubt.NO_CONTROLS: (
+        "The last few models, with less noise, did not run. Without them the audit cannot tell "
+        "whether it would have caught a trainer that adds no noise."
+    ),
+    Doubt.UNMOVED_CONTROLS: (
+        "Asked for a tenth of the noise, the trainer leaked no more. Either its noise does not "
+        "follow config.noise_multiplier, or other randomness hides the canaries, and would hide "
+        "missing noise too."
+    ),
     Doubt.TOO_WEAK: "This audit would not have caught even a trainer that adds no noise.",
 }
 _STOPS = {
@@ -82,14 +91,16 @@ def _caught(audit: AuditResult) -> Iterator[str]:
 
 
 def _would_catch(audit: AuditResult, scrutiny: Scrutiny, share: float) -> Iterator[str]:
-    if not share:
+    times = number(1 / share, math.ceil) if share else "several"
+    if not audit.claims_mechanism:
+        yield f"A leak {times} times as strong as this trainer's, or more. Whether missing noise"
+        yield "makes it that strong was not tested."
+    elif not share:
         yield "Only a trainer that adds no noise at all."
-    elif audit.claims_mechanism:
-        yield f"Noise {1 - share:.0%} too small, or more. Likewise"
-        yield "a clip norm or a sampling rate" if scrutiny.wide_clip_caught else "a sampling rate"
-        yield f"{number(1 / share, math.ceil)} times too large."
     else:
-        yield f"A leak {number(1 / share, math.ceil)} times as strong as this trainer's, or more."
+        yield f"Noise {1 - share:.0%} too small, or more."
+        if scrutiny.wide_clip_caught:
+            yield f"Likewise a clip norm {times} times too large."
     if audit.claims_mechanism:
         shuffling = "batches that are shuffled, not drawn by a coin for each record (Poisson)"
         yield {
@@ -147,6 +158,9 @@ def _to_settle(doubt: Doubt, audit: AuditResult) -> Iterator[str]:
         yield "from the clock or a seed that trials share."
     elif doubt is Doubt.MOSTLY_NAN:
         yield "Make the training converge, for example with a lower learning rate, and audit again."
+    elif doubt is Doubt.UNMOVED_CONTROLS:
+        yield "Let the trainer take its noise from config.noise_multiplier, and start from fixed"
+        yield 'weights. If it is not DP-SGD as the config says, use claims="epsilon".'
     else:
         yield from _to_strengthen(audit)
 
@@ -162,8 +176,6 @@ def _to_strengthen(audit: AuditResult) -> Iterator[str]:
         yield 'Let every model start from the same weights, with init="fixed".'
     if audit.settings.get("trainer") and not audit.settings["model"]:
         yield "If the trainer starts from random weights, give it a fixed start."
-    if audit.settings.get("trainer") and audit.claims_mechanism:
-        yield 'If its noise does not follow config.noise_multiplier, use claims="epsilon".'
     if audit.settings.get("trainer") and audit.settings["model"]:
         yield "python -m tfaudit.check reads the trainer's noise and clipping directly."
     if not training.held_to_dpsgd(audit):

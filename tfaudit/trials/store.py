@@ -186,9 +186,10 @@ class Store:
                 return np.frombuffer(self._flipped(f"{arm} {last} learned", blob), "<f4")
         return None
 
-    def trial_count(self) -> int:
+    def trial_count(self, arm: str | None = None) -> int:
+        query = "SELECT count(*) FROM trials WHERE arm = coalesce(?, arm)"
         with self._explained():
-            return int(self._db.execute("SELECT count(*) FROM trials").fetchone()[0])
+            return int(self._db.execute(query, [arm]).fetchone()[0])
 
     def close(self) -> None:
         self._db.close()

@@ -29,6 +29,7 @@ class _Size(NamedTuple):
     copies: int
     most_inputs: int
     dimensions: float
+    blur: float
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,13 +53,13 @@ class CanaryPool(Attack):
 
     def plan(self, view: AttackerView, context: AttackContext) -> Lottery:
         view.require_continuous_inputs()
-        classes, rng = len(view.classes), context.rng
+        classes, rng, space = len(view.classes), context.rng, quiet.Space.of(view)
         slots = rng.permutation(len(view.x))[: len(view.x) // _RECORDS_SHARE]
         crowd = None
-        if quiet.spectrum(view).spares_a_direction:
+        if space.spectrum.spares_a_direction:
             crowd = _crowd(context.config, slots, rng.choice(classes, 2, replace=False))
         slots = slots[len(crowd.slots) if crowd else 0 :]
-        members, copies, most, dimensions = self._size(view, context, len(slots))
+        members, copies, most, dimensions, blur = self._size(view, context, len(slots))
 
         if context.neighbours.blanks:
             count = min(math.ceil(members * _CANDIDATES_PER_MEMBER / classes), most)
@@ -69,18 +70,20 @@ class CanaryPool(Attack):
         else:
             kind, count, room, gain = TwinLottery, members, members, 2 * copies
             # Two labels pull opposite ways only if there is no third. An input and its negative do.
-            mirrored = not (context.neighbours.flips or view.split or self.valid_range)
+            mirrored = not (context.neighbours.flips or space.frozen or self.valid_range)
             firsts, labels = np.arange(count) * classes, rng.integers(classes, size=count)
             others = (labels + rng.integers(1, classes, size=count)) % classes
             twins = firsts + labels, firsts + (count * classes + labels if mirrored else others)
             candidates = np.stack(twins, 1).ravel()
-        inputs, length = quiet.inputs(view, context.config, count, mirrored, self.valid_range)
+        inputs, length = space.inputs(context.config, count, mirrored, self.valid_range)
         slots = slots[: room * copies].reshape(room, copies)
-        return kind(inputs, classes, candidates, slots, members, dimensions, gain, crowd, length)
+        return kind(
+            inputs, classes, candidates, slots, members, dimensions, gain, crowd, length, blur
+        )
 
     def _size(self, view: AttackerView, context: AttackContext, slots: int) -> _Size:
-        config, spectrum, adds = context.config, quiet.spectrum(view), context.neighbours.blanks
-        labels = len(view.classes) - 1
+        config, space, adds = context.config, quiet.Space.of(view), context.neighbours.blanks
+        spectrum, labels = space.spectrum, len(view.classes) - 1
         dimensions = spectrum.dimensions * labels
         if view.model is not None:
             weights = sum(math.prod(v.shape) for v in view.model.trainable_variables)
@@ -106,11 +109,12 @@ class CanaryPool(Attack):
             )
         # Scoring must stay far cheaper than training, which takes three passes for each record.
         most = min(_MOST_VALUES // view.x[0].size, max(config.steps * config.batch_size // 8, 256))
-        most = max(min(most, _MOST_OPTIMISED) if view.split else most, 8)
+        most = max(min(most, _MOST_OPTIMISED) if space.frozen else most, 8)
         suited = _INTERFERENCE * dimensions / (copies * allowed) ** 2
         affordable = most * len(view.classes) // 10 if adds else most // 2
         members = self.count or max(round(min(suited, room, affordable, _MOST_MEMBERS)), 1)
-        return _Size(members, copies, most, dimensions)
+        others = members * (copies * config.ideal_signal) ** 2 / dimensions
+        return _Size(members, copies, most, dimensions, math.sqrt(others + (batches / noise) ** 2))
 
 
 def _crowd(config: DPConfig, slots: np.ndarray, labels: np.ndarray) -> Crowd | None:
