@@ -20,6 +20,7 @@ def table():
 def main():
     flags = argparse.ArgumentParser(description=__doc__)
     flags.add_argument("--dataset", default="digits", help='As for an audit, or "table".')
+    flags.add_argument("--classes", nargs="+", type=int)
     flags.add_argument("--model", default="lr")
     flags.add_argument("--attacks", nargs="+", default=["default"])
     flags.add_argument("--epsilons", nargs="+", type=float, default=[4])
@@ -28,10 +29,14 @@ def main():
     flags.add_argument("--seeds", nargs="+", type=int, default=range(3))
     flags.add_argument("--output_dir", type=pathlib.Path, default="tfaudit-results/pool")
     flags = flags.parse_args()
-    data = table() if flags.dataset == "table" else (tfaudit.load_data(flags.dataset),)
+    data = (
+        table()
+        if flags.dataset == "table"
+        else (tfaudit.load_data(flags.dataset, classes=flags.classes),)
+    )
     for attack in flags.attacks:
         for epsilon in flags.epsilons:
-            name = f"{flags.dataset}-{flags.model}-{attack}-{epsilon:g}-{flags.access}"
+            name = f"{flags.dataset}{flags.classes or ''}-{flags.model}-{attack}-{epsilon:g}-{flags.access}"
             results = [
                 tfaudit.audit(
                     flags.model,

@@ -195,12 +195,16 @@ def test_an_audit_that_sees_nothing_is_no_pass(release):
 
 
 def test_a_pass_allows_for_the_models_that_were_forfeited():
-    whole, store = audit(Gaussian(1), 0, GAUSSIAN_EPSILON, trials=120), Store(None, {})
-    audit(Gaussian(1), 0, GAUSSIAN_EPSILON, trials=1, store=store)
-    store.set_note("begun pool", 60)
-    cut = audit(Gaussian(1), 0, GAUSSIAN_EPSILON, trials=120, store=store)
+    def with_forfeits(share):
+        store = Store(None, {})
+        audit(Gaussian(share), 0, GAUSSIAN_EPSILON, trials=1, store=store)
+        store.set_note("begun pool", 60)
+        return audit(Gaussian(share), 0, GAUSSIAN_EPSILON, trials=120, store=store)
+
+    whole, cut = audit(Gaussian(1), 0, GAUSSIAN_EPSILON, trials=120), with_forfeits(1)
     assert cut.evidence["forfeited_models"] == 59
-    assert (cut.scrutiny.noise_caught or 0) < whole.scrutiny.noise_caught / 2
+    assert with_forfeits(cut.scrutiny.noise_caught).verdict in ACCUSING
+    assert with_forfeits(whole.scrutiny.noise_caught).verdict not in ACCUSING
 
 
 @pytest.mark.slow
