@@ -99,8 +99,8 @@ class Evidence(Mapping[str, object]):
         if self.broken_models:
             yield f"{self.broken_models} models ended in NaN. They count as evidence."
         if self.repeated_models:
-            yield f"{self.repeated_models:,} more models repeated others bit for bit,"
-            yield "and were not counted. Trials seem to share their randomness:"
+            yield f"{self.repeated_models:,} models repeated others bit for bit,"
+            yield "and could prove nothing. Trials seem to share their randomness:"
             yield "draw it from config.seed, or from the system."
         elif self.shares_randomness:
             yield "Some trials came out the same, bit for bit: their noise is not fresh."
