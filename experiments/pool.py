@@ -34,9 +34,10 @@ def main():
         if flags.dataset == "table"
         else (tfaudit.load_data(flags.dataset, classes=flags.classes),)
     )
+    source = "".join(map(str, [flags.dataset, *(flags.classes or ())]))
     for attack in flags.attacks:
         for epsilon in flags.epsilons:
-            name = f"{flags.dataset}{flags.classes or ''}-{flags.model}-{attack}-{epsilon:g}-{flags.access}"
+            name = f"{source}-{flags.model}-{attack}-{epsilon:g}-{flags.access}"
             results = [
                 tfaudit.audit(
                     flags.model,
