@@ -159,8 +159,13 @@ class PoolAudit:
             made = self._others * rates + lottery.members * allowed(rates)
             return np.exp(np.interp(np.log(usual), np.log(made), np.log(rates)))
 
-        # ε shows in a model's few best scores. Too little noise shows soonest in the bulk.
-        on_epsilon = np.exp(-(np.log2(usual / 3) ** 2) / 10) + 0.02
+        # A correct trainer's ε shows in the rare scores that stand out, at a modest stake. A gross
+        # leak shows in any model's best few, at a high one. Too little noise shows in the bulk.
+        takes_best = (self._ladder.guesses > caps)[:, None]
+        on_epsilon = np.where(takes_best, [0.05, 0.1, 0.3, 1], [0.2, 2, 2, 0.5])
+        on_epsilon *= (
+            np.exp(-(np.log2(usual[:, None] / np.where(takes_best, 3, 1)) ** 2) / 4) + 0.02
+        )
         on_curve = np.exp(-(np.log2(usual / usual.max() * 8) ** 2) / 8) + 0.01
         best = Tally(np.minimum(caps, len(lottery.slots))[None], np.zeros((1, len(caps))))
         crowd = lottery.crowd and (lottery.crowd.joining, lottery.crowd.size)

@@ -25,6 +25,7 @@ class Strategy(NamedTuple):
 
     Attributes:
         on_epsilon: each rule's share of the capital against ε, and `on_curve` against the curve.
+            It is split evenly among the stakes, unless there is a column for each.
         false_alarms: from the claimed curve to the rate at which each rule will raise them.
         best: the best that a round can go.
         crowd: how many join a crowd, and its size, if there is one.
@@ -83,7 +84,7 @@ class Wagers:
         self._could_win = self._crowd_guesses = 0
 
     def _over_stakes(self, shares: np.ndarray) -> np.ndarray:
-        return np.outer(shares, np.ones(len(self.strategy.game.stakes)))
+        return shares.reshape(len(shares), -1) * np.ones(len(self.strategy.game.stakes))
 
     def _curve_bet(self, config: DPConfig) -> Bet:
         """The curve is concave, so it lies under its tangents. Each rule takes its own."""
