@@ -51,16 +51,8 @@ def wait_for(condition):
         time.sleep(0.01)
 
 
-def outcome(folder):
-    data = json.loads((folder / "result.json").read_text())
-    return [
-        data[key]
-        for key in ("epsilon_lower", "evidence", "scores_with", "scores_without", "models_trained")
-    ]
-
-
 @pytest.mark.slow
-def test_killed_at_random_moments_it_resumes_to_the_undisturbed_result(tmp_path):
+def test_killed_at_random_moments_it_resumes_to_the_same_models(tmp_path):
     (tmp_path / "slow.py").write_text(SLOW_TRAINER)
     calls, rng = tmp_path / "calls", np.random.default_rng(0)
 
@@ -89,7 +81,12 @@ def test_killed_at_random_moments_it_resumes_to_the_undisturbed_result(tmp_path)
         )
     assert start("rough").wait() == 0
     assert len(calls.read_text().split()) < total - 100
-    assert outcome(tmp_path / "rough") == outcome(tmp_path / "calm")
+    rough, calm = (tfaudit.load_result(tmp_path / name) for name in ("rough", "calm"))
+    for name in ("scores_with", "scores_without", "models_trained"):
+        assert getattr(rough, name) == getattr(calm, name)
+    # Only the few models that a kill cut off count against the attack.
+    assert calm.evidence.forfeited_models == 0 < rough.evidence.forfeited_models <= 30
+    assert calm.epsilon_lower / 2 < rough.epsilon_lower <= calm.epsilon_lower
 
 
 HELD_TRAINER = """
@@ -137,7 +134,7 @@ def test_a_first_ctrl_c_gives_a_report_and_a_second_stops_at_once(tmp_path):
     report = tfaudit.load_result(result.parent)
     assert (report.kind, report.interrupted) == ("pool", True)
     assert report.models_trained > report.models_reused > 0
-    assert report.evidence["forfeited_models"] == 0
+    assert report.evidence["forfeited_models"] > 0  # Those that the second press cut off.
 
 
 @pytest.mark.slow

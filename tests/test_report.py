@@ -115,7 +115,7 @@ def test_only_a_terminal_gets_colour(monkeypatch, capsys):
         (pool({"noise_caught": 0.0}), "Only a trainer that adds no noise", "too small"),
         (pool({"shuffling_caught": True}), "Also batches that are shuffled", "missed"),
         (pool({"shuffling_caught": False}), "may have missed batches that are shuffled", "Also"),
-        (pool(settings=ONLY_EPSILON, epsilon_upper=9.0), "leak 1.43 times as strong", "noise"),
+        (pool(settings=ONLY_EPSILON, epsilon_upper=9.0), "leak 1.43 times as strong", "too small"),
         (pool(settings=ONLY_EPSILON), "claimed ε allows", "DP-SGD"),
         (pool({"curve_p": 0.01}), "curve test fired", "sampler test"),
         (pool({"curve_p": 0.01}), "Whether the true ε exceeds it is not proven", "Violation"),
