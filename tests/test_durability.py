@@ -1,6 +1,5 @@
 """Audits survive being killed, a full disk and a lost node, and never mix."""
 
-import json
 import os
 import pathlib
 import resource
